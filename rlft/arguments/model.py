@@ -1,0 +1,44 @@
+"""Which model is trained, and which of its weights."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Literal
+
+from rlft.arguments.fields import REQUIRED, Group, option
+
+LORA = {"tuner_type": ("lora",)}
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelArguments(Group):
+    """Model"""
+
+    model: str = option(REQUIRED, "Hugging Face model id or folder.")
+    model_revision: str | None = option(None, "Branch, tag or commit of a hub model.")
+    torch_dtype: Literal["bfloat16", "float16", "float32"] | None = option(
+        None, "Precision of the weights. Default: the model's."
+    )
+    trust_remote_code: bool = option(False, "Allow the model's repository to run its own Python code.")
+    adapters: tuple[str, ...] = option((), "A LoRA adapter from earlier training to start from.")
+    quant_method: Literal["bnb"] | None = option(None, "Quantise the frozen base weights (QLoRA).")
+    quant_bits: Literal[4, 8] = option(4, "Bits per quantised weight.", only_if={"quant_method": ("bnb",)})
+    bnb_4bit_quant_type: Literal["nf4", "fp4"] = option("nf4", "The 4-bit format.", only_if={"quant_method": ("bnb",)})
+
+    def problems(self) -> Iterator[str]:
+        if len(self.adapters) > 1:
+            yield f"--adapters takes one adapter, not {len(self.adapters)}. Merge the others with `rlft export` first."
+
+
+@dataclass(frozen=True, kw_only=True)
+class TunerArguments(Group):
+    """Tuner"""
+
+    tuner_type: Literal["lora", "full"] = option(
+        "lora", "Train a LoRA adapter or all weights.", aliases=("train_type",)
+    )
+    lora_rank: int = option(8, "Rank of the adapter.", at_least=1, only_if=LORA)
+    lora_alpha: int = option(32, "The adapter is scaled by lora_alpha / lora_rank.", at_least=1, only_if=LORA)
+    use_rslora: bool = option(False, "Scale by lora_alpha / sqrt(lora_rank) instead.", only_if=LORA)
+    target_modules: tuple[str, ...] = option(
+        ("all-linear",), "Layers that get an adapter. all-linear is every linear layer but the head.", only_if=LORA
+    )

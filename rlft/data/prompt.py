@@ -1,0 +1,12 @@
+"""One dataset row, ready to sample from."""
+
+from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Prompt:
+    token_ids: tuple[int, ...]  # the rendered chat, tokenised once
+    messages: list[dict[str, Any]]
+    columns: dict[str, Any]  # the row as written, for the rewards
+    source: str  # where the row came from, such as "train.jsonl:12"
