@@ -1,0 +1,93 @@
+"""What the benchmarks share: model shapes with random weights, a tokenizer for them, and seeded prompts."""
+
+import math
+import random
+from dataclasses import dataclass
+
+import torch
+from tokenizers import Tokenizer, models, pre_tokenizers
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel, PreTrainedTokenizerFast
+
+PAD, EOS, UNKNOWN = range(3)
+PROMPTS, GROUP = 16, 8
+
+
+def _shape(family: str, hidden: int, mlp: int, layers: int, heads: int, kv_heads: int, **more: object) -> dict:
+    sizes = dict(hidden_size=hidden, intermediate_size=mlp, num_hidden_layers=layers, vocab_size=151_936)
+    return dict(sizes, model_type=family, num_attention_heads=heads, num_key_value_heads=kv_heads, **more)
+
+
+SHAPES = {
+    "tiny": _shape("qwen2", 64, 128, 2, 4, 2, vocab_size=512, tie_word_embeddings=True),  # for a smoke run on a CPU
+    "0.5b": _shape("qwen2", 896, 4864, 24, 14, 2, tie_word_embeddings=True),  # Qwen2.5-0.5B
+    "1.5b": _shape("qwen2", 1536, 8960, 28, 12, 2, tie_word_embeddings=True),  # Qwen2.5-1.5B
+    "8b": _shape("qwen3", 4096, 12288, 36, 32, 8, head_dim=128),  # Qwen3-8B
+    # Qwen3-30B-A3B, cut to 6 of its 48 layers
+    "moe": _shape("qwen3_moe", 2048, 6144, 6, 32, 4, head_dim=128, num_experts=128, moe_intermediate_size=768),
+}
+
+
+@dataclass(frozen=True)
+class Workload:
+    """Lengths in tokens. Prompts are uniform between two bounds; completions are spread around a typical length."""
+
+    shortest_prompt: int
+    longest_prompt: int
+    typical_completion: int
+    max_completion: int
+
+
+WORKLOADS = {
+    "tiny": Workload(4, 16, 25, 64),
+    "math": Workload(64, 256, 400, 1024),
+    "context": Workload(1024, 3072, 200, 512),
+    "long": Workload(64, 256, 3200, 8192),
+}
+
+
+def vocab_size(shape: str) -> int:
+    return SHAPES[shape]["vocab_size"]
+
+
+def make_model(shape: str = "1.5b", device: str = "cuda", dtype: torch.dtype = torch.bfloat16) -> PreTrainedModel:
+    """A model of this shape, with the same random weights on every call."""
+    config = AutoConfig.for_model(**SHAPES[shape], pad_token_id=PAD, eos_token_id=EOS, bos_token_id=None)
+    torch.manual_seed(0)
+    with torch.device(device):
+        return AutoModelForCausalLM.from_config(config, dtype=dtype).eval()
+
+
+def to_text(token_ids: list[int]) -> str:
+    """The text that `make_tokenizer` encodes to these ids."""
+    return " ".join(f"w{token}" for token in token_ids)
+
+
+def make_tokenizer(shape: str = "1.5b") -> PreTrainedTokenizerFast:
+    """One word per id, so that every trainer gets the same ids from the same text."""
+    words = to_text(list(range(vocab_size(shape)))).split()
+    inner = Tokenizer(models.WordLevel({word: token for token, word in enumerate(words)}, unk_token=words[UNKNOWN]))
+    inner.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    return PreTrainedTokenizerFast(tokenizer_object=inner, pad_token=words[PAD], eos_token=words[EOS])
+
+
+def stop_token_ids(workload: str = "math", shape: str = "1.5b") -> list[int]:
+    """Random weights sample almost uniformly, so one stop token in n gives lengths around n: 380 for `math`."""
+    vocab = vocab_size(shape)
+    return list(range(vocab - round(vocab / WORKLOADS[workload].typical_completion), vocab))
+
+
+def make_groups(
+    workload: str = "math", seed: int = 0, shape: str = "1.5b", prompts: int = PROMPTS, group: int = GROUP
+) -> list[tuple[list[int], list[list[int]]]]:
+    """Each prompt with its group of completions, which have log-normal lengths and end in EOS."""
+    lengths, rng = WORKLOADS[workload], random.Random(seed)
+    ordinary = range(UNKNOWN + 1, vocab_size(shape))
+
+    def prompt() -> list[int]:
+        return rng.choices(ordinary, k=rng.randint(lengths.shortest_prompt, lengths.longest_prompt))
+
+    def completion() -> list[int]:
+        length = int(rng.lognormvariate(math.log(lengths.typical_completion), 0.6))
+        return [*rng.choices(ordinary, k=min(max(length, 4), lengths.max_completion) - 1), EOS]
+
+    return [(prompt(), [completion() for _ in range(group)]) for _ in range(prompts)]
