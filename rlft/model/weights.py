@@ -1,0 +1,126 @@
+"""The policy's weights as a checkpoint would hold them, read without changing the model.
+
+Under FSDP2 everything here is collective: all ranks call it together and consume what it yields.
+"""
+
+from collections.abc import Iterator
+from itertools import chain, groupby
+
+import torch
+from peft import PeftModel
+from peft.tuners.lora import LoraLayer
+from peft.utils import ModulesToSaveWrapper
+from peft.utils.integrations import dequantize_module_weight
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+from torch.func import functional_call
+from transformers import PreTrainedModel
+from transformers.core_model_loading import revert_weight_conversion
+
+from rlft.errors import UserError
+
+ADAPTER = "default"
+
+
+def whole(tensor: Tensor) -> Tensor:
+    """The tensor itself, or all its shards gathered on the compute device."""
+    if isinstance(tensor, DTensor):
+        return tensor.detach().to(tensor.device_mesh.device_type).full_tensor()
+    return tensor.detach()
+
+
+@torch.no_grad()
+def merged_weight(layer: nn.Module, name: str = "weight") -> Tensor:
+    """A layer's dequantised weight plus the trained adapter. Without either it is the live tensor: only read it."""
+    if isinstance(layer, ModulesToSaveWrapper):
+        trained = ADAPTER in layer.modules_to_save
+        return merged_weight(layer.modules_to_save[ADAPTER] if trained else layer.original_module, name)
+    if not isinstance(layer, LoraLayer):
+        return whole(dequantize_module_weight(layer) if name == "weight" else getattr(layer, name))
+    weight = merged_weight(layer.base_layer, name)
+    if not is_adapted(layer) or name != getattr(layer, "parameter_name", "weight"):
+        return weight
+    if ADAPTER in layer.lora_variant or layer.lora_bias.get(ADAPTER):
+        raise UserError("Only plain LoRA can be merged, and this adapter uses DoRA, a bias or another variant.")
+    delta = functional_call(_Delta(layer), {f"layer.{key}": whole(factor) for key, factor in _factors(layer)})
+    return delta.to(weight.device).add_(weight).to(weight.dtype)
+
+
+def policy_weights(model: nn.Module, adapted_only: bool = False) -> Iterator[tuple[str, Tensor]]:
+    """Yield (checkpoint name, whole tensor) with LoRA merged, holding one attention or MLP block at a time.
+
+    A tied head is left out, unless `breaks_tie`. `adapted_only` keeps the blocks that the adapter changes.
+    """
+    base = _base(model)
+    slots = _slots(base, "")
+    if _is_tied(base) and not breaks_tie(model):
+        slots = (slot for slot in slots if slot[1:] != (base.get_output_embeddings(), "weight"))
+    # transformers fuses and renames some tensors when it loads them, MoE experts above all, always within a block.
+    for _, group in groupby(slots, key=lambda slot: slot[0].rsplit(".", 2)[0]):
+        block = list(group)
+        if not adapted_only or any(is_adapted(layer) for _, layer, _ in block):
+            tensors = {key: merged_weight(layer, name) for key, layer, name in block}
+            yield from revert_weight_conversion(base, tensors).items()
+
+
+def adapter_weights(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
+    """Yield the trained LoRA factors under PEFT's checkpoint names, with each layer's scale folded into B."""
+    for path, layer in model.named_modules():
+        if isinstance(layer, LoraLayer):
+            for key, factor in _factors(layer):
+                scale = layer.scaling[ADAPTER] if "_B." in key else 1.0
+                yield f"{path}.{key.replace(f'.{ADAPTER}', '')}", whole(factor) * scale
+
+
+def is_adapted(layer: nn.Module) -> bool:
+    """Whether the trained adapter changes this very layer."""
+    if isinstance(layer, ModulesToSaveWrapper):
+        return ADAPTER in layer.modules_to_save
+    return isinstance(layer, LoraLayer) and ADAPTER in layer.r
+
+
+def breaks_tie(model: nn.Module) -> bool:
+    """Whether the head and the embedding share a weight, but differ once the adapter is merged."""
+    base = _base(model)
+    return _is_tied(base) and (is_adapted(base.get_input_embeddings()) or is_adapted(base.get_output_embeddings()))
+
+
+class _Delta(nn.Module):
+    """Lets PEFT compute its own update from gathered factors."""
+
+    def __init__(self, layer: LoraLayer) -> None:
+        super().__init__()
+        self.layer = layer
+
+    def forward(self) -> Tensor:
+        return self.layer.get_delta_weight(ADAPTER)
+
+
+def _factors(layer: nn.Module) -> Iterator[tuple[str, Tensor]]:
+    for key, factor in layer.named_parameters():
+        if key.startswith("lora_") and key.split(".")[1] == ADAPTER:
+            yield key, factor
+
+
+def _slots(module: nn.Module, prefix: str) -> Iterator[tuple[str, nn.Module, str]]:
+    """Yield (state-dict key without PEFT's wrappers, outermost wrapper, attribute) for each saved tensor."""
+    inner = _unwrapped(module)
+    for name, _ in chain(inner.named_parameters(recurse=False), inner.named_buffers(recurse=False)):
+        if name not in inner._non_persistent_buffers_set:
+            yield prefix + name, module, name
+    for name, child in inner.named_children():
+        yield from _slots(child, f"{prefix}{name}.")
+
+
+def _unwrapped(layer: nn.Module) -> nn.Module:
+    if isinstance(layer, ModulesToSaveWrapper):
+        return layer.original_module
+    return layer.get_base_layer() if isinstance(layer, LoraLayer) else layer
+
+
+def _base(model: nn.Module) -> PreTrainedModel:
+    return model.get_base_model() if isinstance(model, PeftModel) else model
+
+
+def _is_tied(base: PreTrainedModel) -> bool:
+    return _unwrapped(base.get_input_embeddings()).weight is _unwrapped(base.get_output_embeddings()).weight
