@@ -1,1 +1,24 @@
 """Fine-tune language models with GRPO."""
+
+from typing import Any
+
+
+def rlhf(**options: Any) -> Any:
+    """Run the job of `rlft rlhf` in this process, with its flags as keywords. `reward_funcs` may hold functions.
+
+    Raises `rlft.errors.UserError` for a mistake in the options or files, and `RunError` if the run cannot go on.
+    """
+    from rlft.arguments.parsing import parse
+    from rlft.arguments.rlhf import RLHFArguments
+    from rlft.arguments.world import processes_to_launch
+    from rlft.errors import UserError
+
+    args = parse(RLHFArguments, options)
+    if processes_to_launch() and not args.dry_run:
+        raise UserError(
+            "NPROC_PER_NODE and NNODES only launch the `rlft` command. Start a Python script with torchrun instead."
+        )
+
+    from rlft.pipelines.rlhf import run  # imports torch, so only once the options are known to be sound
+
+    return run(args)

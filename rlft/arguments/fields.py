@@ -1,8 +1,9 @@
 """How an option is declared. Flags, YAML keys, help, checks and the options page all read these declarations."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import MISSING, dataclass, field
-from typing import Any
+from dataclasses import MISSING, dataclass, field, fields
+from functools import cache
+from typing import Any, Self, get_type_hints
 
 REQUIRED: Any = MISSING
 
@@ -29,8 +30,52 @@ def option(default: Any, help: str, **spec: Any) -> Any:
 
 @dataclass(frozen=True, kw_only=True)
 class Group:
-    """A set of related options. The first line of a subclass's docstring is its title in help and docs."""
+    """A set of related options. The first line of a subclass's docstring is its title in help and docs.
+
+    A field may be a group itself. The outermost group is a job, and all options in a job share one flat namespace.
+    """
+
+    def resolved(self) -> Self:
+        """Fill in the defaults that depend on other options. Runs before `problems`, inner groups first."""
+        return self
 
     def problems(self) -> Iterator[str]:
         """Yield a message for each conflict between this group's options."""
         yield from ()
+
+    def notices(self) -> Iterator[str]:
+        """Yield a line for each thing that is allowed, but that the user may not expect."""
+        yield from ()
+
+
+@dataclass(frozen=True)
+class Option:
+    """One declared option, and where it sits in its job."""
+
+    name: str
+    type: Any
+    default: Any
+    spec: Spec
+    title: str
+    path: tuple[str, ...]  # the fields that lead from the job to the option's group
+
+
+@cache
+def inner_groups(group: type[Group]) -> dict[str, type[Group]]:
+    hints = get_type_hints(group)
+    return {each.name: hints[each.name] for each in fields(group) if "spec" not in each.metadata}
+
+
+@cache
+def options_of(job: type[Group], path: tuple[str, ...] = ()) -> dict[str, Option]:
+    """Every option of a job by name, in the order of declaration."""
+    hints, title = get_type_hints(job), (job.__doc__ or "").splitlines()[0]
+    options: dict[str, Option] = {}
+    for each in fields(job):
+        if "spec" in each.metadata:
+            found = {each.name: Option(each.name, hints[each.name], each.default, each.metadata["spec"], title, path)}
+        else:
+            found = options_of(hints[each.name], (*path, each.name))
+        assert not options.keys() & found, f"{job.__name__} declares {options.keys() & found} twice"
+        options |= found
+    return options

@@ -1,0 +1,1 @@
+"""Options of every job, and their checks. Nothing here imports torch."""

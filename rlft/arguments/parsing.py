@@ -1,0 +1,134 @@
+"""From flat options to a checked job, and back."""
+
+import os
+import re
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from functools import reduce
+from typing import Any, TypeVar, get_origin
+
+from rlft.arguments.fields import REQUIRED, Group, Option, inner_groups, options_of
+from rlft.arguments.values import describe_condition, did_you_mean, read_value
+from rlft.errors import UserError
+
+Job = TypeVar("Job", bound=Group)
+
+
+def notice(line: str) -> None:
+    """Tell the user something, once however many processes run."""
+    if os.environ.get("RANK", "0") == "0":
+        print(f"Note: {line}", file=sys.stderr)
+
+
+def parse(job_type: type[Job], *layers: Mapping[str, Any], notify: Callable[[str], None] = notice) -> Job:
+    """Build a job from flat options, of which later layers win. Raises one UserError that lists every mistake."""
+    options = options_of(job_type)
+    written, unknown, mistakes = _by_name(options, layers)
+    for name in unknown:
+        mistakes[name] = f"There is no option --{name}.{did_you_mean(name, _names(options), '--')}"
+
+    values = {}
+    for name, option in options.items():
+        try:
+            if name in written:
+                values[name] = read_value(option, written[name])
+            if option.default is REQUIRED and values.get(name) in (None, "", ()):
+                raise ValueError(f"--{name} is required. {option.spec.help}")
+        except ValueError as error:
+            mistakes[name] = str(error)
+
+    # A bad value is replaced by its default so that the other checks can run; what they say about it is left out.
+    job = _build(job_type, {name: values.get(name, _stand_in(option)) for name, option in options.items()})
+    conflicts = [problem for group in _groups(job) for problem in group.problems()]
+    conflicts = [problem for problem in conflicts if mistakes.keys().isdisjoint(re.findall(r"--(\w+)", problem))]
+    refuse([*mistakes.values(), *conflicts])
+
+    for name in values:
+        if not _has_effect(options[name], job) and values[name] not in (None, ()):
+            notify(f"--{name} has no effect here: it needs {describe_condition(options[name].spec)}.")
+    for group in _groups(job):
+        for line in group.notices():
+            notify(line)
+    return job
+
+
+def refuse(problems: list[str]) -> None:
+    """Raise one UserError for all of these problems, if there are any."""
+    if len(problems) > 1:
+        raise UserError("\n  - ".join([f"{len(problems)} problems with the options:", *problems]))
+    if problems:
+        raise UserError(problems[0])
+
+
+def to_dict(job: Group) -> dict[str, Any]:
+    """The resolved options as JSON values, which parse back to the same job. Secrets are left out.
+
+    So is an option that has no effect in this job and is at its default.
+    """
+    return {
+        name: _plain(value_of(job, name))
+        for name, option in options_of(type(job)).items()
+        if not option.spec.secret and (_has_effect(option, job) or value_of(job, name) != option.default)
+    }
+
+
+def value_of(job: Group, name: str) -> Any:
+    return reduce(getattr, (*options_of(type(job))[name].path, name), job)
+
+
+def _names(options: Mapping[str, Option]) -> dict[str, str]:
+    """Each accepted name, with the option that it sets."""
+    return {alias: name for name, option in options.items() for alias in (*option.spec.aliases, name)}
+
+
+def _by_name(
+    options: Mapping[str, Option], layers: tuple[Mapping[str, Any], ...]
+) -> tuple[dict[str, Any], dict[str, Any], dict[str, str]]:
+    """What was written for each option, what was written for none, and the mistakes so far."""
+    names = _names(options)
+    written: dict[str, Any] = {}
+    unknown, mistakes = {}, {}
+    for layer in layers:
+        keys: dict[str, str] = {}
+        for key, value in layer.items():
+            spelled = key.replace("-", "_")
+            if (name := names.get(spelled)) is None:
+                unknown[spelled] = value
+                continue
+            if name in keys and written[name] != value:
+                mistakes[name] = f"--{keys[name]} and --{key} are the same option, with different values. Keep one."
+            keys[name], written[name] = key, value
+    return written, unknown, mistakes
+
+
+def _stand_in(option: Option) -> Any:
+    if option.default is not REQUIRED:
+        return option.default
+    return () if get_origin(option.type) is tuple else ""
+
+
+def _build(group_type: type[Job], values: Mapping[str, Any]) -> Job:
+    own = {name: values[name] for name, option in options_of(group_type).items() if not option.path}
+    inner = {name: _build(kind, values) for name, kind in inner_groups(group_type).items()}
+    return group_type(**own, **inner).resolved()
+
+
+def _groups(group: Group) -> Iterator[Group]:
+    for name in inner_groups(type(group)):
+        yield from _groups(getattr(group, name))
+    yield group
+
+
+def _has_effect(option: Option, job: Group) -> bool:
+    # A group that several jobs share may depend on an option that only some of them have.
+    known = options_of(type(job))
+    return all(value_of(job, name) in values for name, values in option.spec.only_if.items() if name in known)
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, tuple):
+        return [_plain(item) for item in value]
+    if callable(value):
+        named = value if hasattr(value, "__qualname__") else type(value)
+        return f"{named.__module__}.{named.__qualname__}"
+    return value
