@@ -10,3 +10,4 @@ class Prompt:
     messages: list[dict[str, Any]]
     columns: dict[str, Any]  # the row as written, for the rewards
     source: str  # where the row came from, such as "train.jsonl:12"
+    reference: Any = None  # the row's gold answer or reply, wherever its layout keeps one
