@@ -1,0 +1,37 @@
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor
+
+from rlft.rollout.embedded import EmbeddedEngine
+from rlft.rollout.embedded.stock import CachedDecoder
+from rlft.rollout.engine import Sampling
+from tests.embedded.helpers import STOPS, ids, make_requests, with_lora
+from tests.tiny import make_model, make_tokenizer
+
+
+def sample_on_rank(rank, store):
+    dist.init_process_group("gloo", f"file://{store}", timedelta(seconds=60), world_size=2, rank=rank)
+    mesh, requests = init_device_mesh("cpu", (2,)), make_requests()
+    sampling = Sampling(max_tokens=8, stop_token_ids=STOPS)
+    for model in (make_model("qwen2"), with_lora(make_model())):
+        expected = ids(EmbeddedEngine(model, make_tokenizer()).generate(requests, sampling))
+        root = model.get_base_model() if hasattr(model, "peft_config") else model
+        for module in (*root.model.layers, root):
+            fully_shard(module, mesh=mesh)
+        engine = EmbeddedEngine(model, make_tokenizer())
+        for cut in (0, 8):  # a rank without requests, then very uneven ranks
+            mine = slice(cut) if rank == 0 else slice(cut, None)
+            assert ids(engine.generate(requests[mine], sampling)) == expected[mine]
+            assert all(isinstance(parameter, DTensor) for parameter in model.parameters())
+        assert engine.decoder_type is CachedDecoder
+        model(input_ids=torch.tensor([[4, 5]])).logits.sum().backward()
+        assert all(parameter.grad is not None for parameter in model.parameters() if parameter.requires_grad)
+    dist.destroy_process_group()
+
+
+def test_two_fsdp_ranks_sample_what_one_process_does(tmp_path):
+    torch.multiprocessing.spawn(sample_on_rank, (tmp_path / "store",), nprocs=2)
