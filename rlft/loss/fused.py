@@ -1,0 +1,210 @@
+"""The head and any loss of its log-probs as one autograd node, which holds one chunk of logits at a time.
+
+It knows nothing of objectives: autograd turns the loss into one weight per token.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from itertools import accumulate, pairwise
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from rlft.loss.head import Head, Scores, TorchSoftmax
+
+
+class LossOutput(NamedTuple):
+    """Only `loss` carries a gradient."""
+
+    loss: Tensor
+    logprobs: Tensor
+    entropy: Tensor
+    metrics: dict[str, Tensor]
+
+
+@dataclass(frozen=True)
+class TokenLoss:
+    """A loss that is a sum over tokens."""
+
+    # The scores of a span of tokens -> each one's weighted loss, and per-token values to be summed as metrics.
+    terms: Callable[[slice, Scores], tuple[Tensor, dict[str, Tensor]]]
+    # Lengths of the consecutive runs of tokens that `terms` must be given whole, if there are such.
+    whole_runs: list[int] | None = None
+    reads_entropy: bool = False
+
+
+@torch.no_grad()
+def score_tokens(hidden: Tensor, head: Head, targets: Tensor, temperature: float) -> Scores:
+    """The fp32 log-probs [N] of `targets` and entropies [N] for `hidden` [N, H], exactly as the loss computes them."""
+    hidden, softmax = _prepare(hidden, head, temperature)
+    with torch.autocast(hidden.device.type, enabled=False):
+        return _score(softmax, hidden, targets)
+
+
+def fused_loss(hidden: Tensor, head: Head, targets: Tensor, temperature: float, loss: TokenLoss) -> LossOutput:
+    """The sum of `loss` over the tokens, differentiable with respect to `hidden` and the head's weight and bias."""
+    if not torch.is_grad_enabled():
+        scores = score_tokens(hidden, head, targets, temperature)
+        totals = _totals(*loss.terms(slice(0, len(targets)), scores))
+        return LossOutput(totals.pop("loss"), *scores, totals)
+    hidden, softmax = _prepare(hidden, head, temperature)
+    with torch.autocast(hidden.device.type, enabled=False):
+        return LossOutput(*_FusedLoss.apply(hidden, softmax.head.weight, softmax.head.bias, targets, softmax, loss))
+
+
+def _prepare(hidden: Tensor, head: Head, temperature: float) -> tuple[Tensor, TorchSoftmax]:
+    """Choose the back end, and bring the operands to the dtype that it multiplies in."""
+    dtype = torch.promote_types(head.weight.dtype, torch.float32)
+    bias = None if head.bias is None else head.bias.to(dtype)
+    return hidden.to(dtype), TorchSoftmax(replace(head, weight=head.weight.to(dtype), bias=bias), temperature)
+
+
+def _even_spans(count: int, limit: int) -> list[slice]:
+    parts = -(-count // limit)
+    return [slice(count * part // parts, count * (part + 1) // parts) for part in range(parts)]
+
+
+def _whole_spans(runs: list[int], limit: int) -> list[slice]:
+    cuts = [0]
+    for start, stop in pairwise(accumulate(runs, initial=0)):
+        if stop - cuts[-1] > limit:
+            cuts.append(start)
+    return [slice(start, stop) for start, stop in pairwise([*cuts, sum(runs)])]
+
+
+def _join(parts: list[Any]) -> Any:
+    """Concatenate the fields of named tuples."""
+    return parts[0] if len(parts) == 1 else type(parts[0])(*map(torch.cat, zip(*parts, strict=True)))
+
+
+def _score(softmax: TorchSoftmax, hidden: Tensor, targets: Tensor) -> Scores:
+    if not len(targets):
+        return Scores(*(hidden.new_zeros(0, dtype=torch.float32) for _ in Scores._fields))
+    return _join([softmax.score(hidden[s], targets[s]) for s in _even_spans(len(targets), softmax.chunk_tokens)])
+
+
+def _totals(terms: Tensor, metrics: dict[str, Tensor]) -> dict[str, Tensor]:
+    return {name: values.detach().sum(dtype=terms.dtype) for name, values in {"loss": terms, **metrics}.items()}
+
+
+class _Evaluation:
+    """Runs a loss over consecutive spans, and keeps its gradients with respect to their scores."""
+
+    def __init__(self, loss: TokenLoss) -> None:
+        self.loss = loss
+        self.values: list[dict[str, Tensor]] = []
+        self.grads: list[Scores] = []
+
+    def add(self, span: slice, scores: Scores) -> Scores:
+        leaves = Scores(*(values.detach().requires_grad_() for values in scores))
+        with torch.enable_grad():
+            terms, metrics = self.loss.terms(span, leaves)
+        self.values.append({"loss": terms.detach(), **metrics})
+        self.grads.append(Scores(*torch.autograd.grad(terms, leaves, torch.ones_like(terms), materialize_grads=True)))
+        return self.grads[-1]
+
+    def totals(self) -> dict[str, Tensor]:
+        joined = {name: torch.cat([values[name] for values in self.values]) for name in self.values[0]}
+        return _totals(joined.pop("loss"), joined)
+
+
+class _Gradients:
+    """The gradients of the hidden states, weight and bias, filled chunk by chunk. Unwanted ones are None."""
+
+    def __init__(self, softmax: TorchSoftmax, hidden: Tensor, wanted: tuple[bool, ...]) -> None:
+        self.softmax = softmax
+        head = softmax.head
+        self.hidden = torch.empty_like(hidden) if wanted[0] else None
+        self.weight = (torch.empty_like if len(hidden) else torch.zeros_like)(head.weight) if wanted[1] else None
+        self.bias = torch.zeros_like(head.bias) if head.bias is not None and wanted[2] else None
+
+    def add_to_hidden(self, span: slice, logit_grads: Tensor) -> None:
+        if self.hidden is not None:
+            torch.mm(logit_grads, self.softmax.head.weight, out=self.hidden[span])
+
+    def add_to_head(self, span: slice, logit_grads: Tensor, hidden: Tensor, factor: Tensor | None = None) -> None:
+        """Add the share of `factor[:, None] * logit_grads`, a matrix that is too large to be worth forming."""
+        if self.weight is not None:
+            if factor is not None:
+                hidden = self.softmax.scale_rows(hidden, factor, out=torch.empty_like(hidden))
+            self.weight.addmm_(logit_grads.T, hidden, beta=1 if span.start else 0)
+        if self.bias is not None:
+            self.bias += (hidden.new_ones(len(hidden)) if factor is None else factor.to(hidden.dtype)) @ logit_grads
+
+    def scale(self, token_factor: Tensor, head_factor: Tensor) -> None:
+        for matrix, factor in (self.hidden, token_factor), (self.weight, head_factor):
+            if matrix is not None:
+                self.softmax.scale_rows(matrix, factor, out=matrix)
+        if self.bias is not None:
+            self.bias *= head_factor
+
+
+def _single_pass_spans(loss: TokenLoss, hidden: Tensor, limit: int, trains_head: bool) -> list[slice] | None:
+    """Chunks whose gradients can be formed while their logits are at hand, or None if they must be recomputed."""
+    # fp16 waits for the loss scale, which only the backward pass knows.
+    if loss.reads_entropy or hidden.dtype == torch.float16 or not len(hidden):
+        return None
+    if trains_head and loss.whole_runs is not None:
+        return _whole_spans(loss.whole_runs, limit) if max(loss.whole_runs) <= limit else None
+    return _even_spans(len(hidden), limit)
+
+
+class _FusedLoss(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        targets: Tensor,
+        softmax: TorchSoftmax,
+        loss: TokenLoss,
+    ) -> tuple[Tensor, Tensor, Tensor, dict[str, Tensor]]:
+        trains_head = any(ctx.needs_input_grad[1:3])
+        spans = _single_pass_spans(loss, hidden, softmax.chunk_tokens, trains_head)
+        evaluation = _Evaluation(loss)
+        ctx.softmax, ctx.ready = softmax, None
+        if spans is None or not any(ctx.needs_input_grad):
+            scores = _score(softmax, hidden, targets)
+        else:
+            gradients, parts, factors = _Gradients(softmax, hidden, ctx.needs_input_grad), [], []
+            for span in spans:
+                scores, slope = softmax.score_with_slope(hidden[span], targets[span])
+                # This product needs no token weights, so the device is busy with it while the host runs the loss.
+                gradients.add_to_hidden(span, slope.direction)
+                if trains_head:
+                    factor = evaluation.add(span, scores).logprobs * slope.factor
+                    gradients.add_to_head(span, slope.direction, hidden[span], factor)
+                parts.append(scores)
+                factors.append(slope.factor)
+                del slope  # frees this chunk's logits for the next
+            scores, ctx.ready = _join(parts), (gradients, torch.cat(factors))
+        if not evaluation.grads:
+            evaluation.add(slice(0, len(targets)), scores)
+        ctx.save_for_backward(hidden, weight, bias, targets, *scores, *_join(evaluation.grads))
+        ctx.mark_non_differentiable(*scores)
+        ctx.set_materialize_grads(False)
+        totals = evaluation.totals()
+        return totals.pop("loss"), *scores, totals
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, upstream: Tensor, *_: None) -> tuple[Tensor | None, ...]:
+        hidden, _weight, _bias, targets, logprobs, entropy, logprob_grads, entropy_grads = ctx.saved_tensors
+        softmax = ctx.softmax
+        if ctx.ready is not None:
+            # Handed over for good, so that autograd need not copy them. A second backward pass recomputes.
+            (gradients, factor), ctx.ready = ctx.ready, None
+            gradients.scale(logprob_grads * factor * upstream, upstream)
+        else:
+            gradients = _Gradients(softmax, hidden, ctx.needs_input_grad)
+            with torch.autocast(hidden.device.type, enabled=False):
+                for span in _even_spans(len(targets), softmax.chunk_tokens):
+                    scores = Scores(logprobs[span], entropy[span])
+                    grads = Scores(logprob_grads[span] * upstream, entropy_grads[span] * upstream)
+                    logit_grads = softmax.gradient(hidden[span], targets[span], scores, grads)
+                    gradients.add_to_hidden(span, logit_grads)
+                    gradients.add_to_head(span, logit_grads, hidden[span])
+                    del logit_grads
+        return gradients.hidden, gradients.weight, gradients.bias, None, None, None

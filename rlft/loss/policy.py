@@ -1,0 +1,53 @@
+"""The loss of one pass over packed completions, and the weights that make passes add up to a step."""
+
+import math
+
+from torch import Tensor
+
+from rlft.arguments.objective import ObjectiveArguments
+from rlft.loss.fused import LossOutput, TokenLoss, fused_loss
+from rlft.loss.head import Head
+from rlft.loss.terms import LossInputs, PolicyTerms
+from rlft.objectives import OBJECTIVES
+
+
+def policy_loss(
+    hidden: Tensor, head: Head, inputs: LossInputs, objective: ObjectiveArguments, temperature: float
+) -> LossOutput:
+    """The weighted sum of the losses of the tokens with states `hidden` [N, H]. Metrics are sums over them too."""
+    terms = PolicyTerms(inputs, objective)
+    loss = TokenLoss(terms, inputs.lengths if terms.needs_whole_rows else None, inputs.entropy_weight != 0)
+    return fused_loss(hidden, head, inputs.targets, temperature, loss)
+
+
+def row_weights(
+    objective: ObjectiveArguments, lengths: list[int], rows_per_micro_batch: int, max_completion_length: int
+) -> list[float]:
+    """The weight of each token of each row, for all rows of one optimizer step over all ranks, in order.
+
+    They hold the whole normaliser, so rows can then be split, packed or skipped without changing the gradient.
+    """
+    rows = len(lengths)
+    match OBJECTIVES[objective.loss_type].normalizer:
+        case "row_mean":
+            divisors = [rows * length for length in lengths]
+        case "row_sum":
+            divisors = [rows] * rows
+        case "max_length":
+            divisors = [rows * max_completion_length] * rows
+        case "step_tokens":
+            divisors = [sum(lengths)] * rows
+        case "micro_batch_tokens":
+            size = rows_per_micro_batch
+            counts = [sum(lengths[start : start + size]) for start in range(0, rows, size)]
+            divisors = [counts[row // size] * len(counts) for row in range(rows)]
+    return [1 / max(divisor, 1) for divisor in divisors]
+
+
+def high_entropy_mask(entropy: Tensor, top_quantile: float) -> Tensor:
+    """Which tokens are at or above the interpolated 1 - `top_quantile` quantile of `entropy` [N]."""
+    if not len(entropy):
+        return entropy.bool()
+    # No value lies between the two that are interpolated, so the upper one is the threshold.
+    rank = math.ceil((1 - top_quantile) * (len(entropy) - 1) - 1e-6)
+    return entropy >= entropy.sort().values[rank]
