@@ -8,6 +8,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING, Literal, get_args
 
 from rlft.errors import UserError
@@ -62,6 +63,7 @@ class Objective:
     term: Term
     normalizer: Normalizer
     per_token: bool
+    needs_advantage: bool
     applies_rollout_ratio: bool
     options: tuple[str, ...] | None
 
@@ -74,12 +76,14 @@ def register_objective(
     *,
     normalizer: Normalizer = "step_tokens",
     per_token: bool = False,
+    needs_advantage: bool = False,
     applies_rollout_ratio: bool = False,
     options: tuple[str, ...] | None = None,
 ) -> Callable[[Term], Term]:
     """Make a function `(tokens, options) -> loss per token` available as `--loss_type name`.
 
     `per_token` promises that it never reads `tokens.rows`, which lets the head cut a row anywhere.
+    `needs_advantage` promises no gradient where the advantage is 0, which lets the trainer skip such rows.
     `applies_rollout_ratio` says that it uses `tokens.rollout_ratio` itself, so its result is not multiplied by it.
     `options` names the options that it reads, so that setting another objective's is reported. None means any.
     """
@@ -90,20 +94,21 @@ def register_objective(
         # A plugin that is loaded again replaces its own objectives, but nobody replaces ours.
         if name in OBJECTIVES and OBJECTIVES[name].term.__module__ == __name__:
             raise UserError(f"The objective {name!r} is built in. Register yours under another name.")
-        OBJECTIVES[name] = Objective(term, normalizer, per_token, applies_rollout_ratio, options)
+        OBJECTIVES[name] = Objective(term, normalizer, per_token, needs_advantage, applies_rollout_ratio, options)
         return term
 
     return register
 
 
+_built_in = partial(register_objective, per_token=True, needs_advantage=True)
 CLIP_OPTIONS = ("epsilon", "epsilon_high", "delta", "importance_sampling_level")
 
 
-@register_objective("luspo", normalizer="row_sum", per_token=True, options=CLIP_OPTIONS)
-@register_objective("dapo", normalizer="step_tokens", per_token=True, options=CLIP_OPTIONS)
-@register_objective("dr_grpo", normalizer="max_length", per_token=True, options=CLIP_OPTIONS)
-@register_objective("bnpo", normalizer="micro_batch_tokens", per_token=True, options=CLIP_OPTIONS)
-@register_objective("grpo", normalizer="row_mean", per_token=True, options=CLIP_OPTIONS)
+@_built_in("luspo", normalizer="row_sum", options=CLIP_OPTIONS)
+@_built_in("dapo", normalizer="step_tokens", options=CLIP_OPTIONS)
+@_built_in("dr_grpo", normalizer="max_length", options=CLIP_OPTIONS)
+@_built_in("bnpo", normalizer="micro_batch_tokens", options=CLIP_OPTIONS)
+@_built_in("grpo", normalizer="row_mean", options=CLIP_OPTIONS)
 def clipped(tokens: Tokens, options: ObjectiveArguments) -> Tensor:
     """PPO's clipped surrogate."""
     ratio, advantages = tokens.ratio, tokens.advantages
@@ -118,7 +123,7 @@ def clipped(tokens: Tokens, options: ObjectiveArguments) -> Tensor:
     return -bounded.where(is_clipped, free)
 
 
-@register_objective("cispo", per_token=True, options=("epsilon_high", "importance_sampling_level"))
+@_built_in("cispo", options=("epsilon_high", "importance_sampling_level"))
 def cispo(tokens: Tokens, options: ObjectiveArguments) -> Tensor:
     """Caps the importance weight instead of the update, so that no token loses its gradient."""
     ratio = tokens.ratio.detach()
@@ -126,17 +131,18 @@ def cispo(tokens: Tokens, options: ObjectiveArguments) -> Tensor:
     return -ratio.clamp(max=options.upper_epsilon) * tokens.advantages * tokens.logprobs
 
 
-@register_objective(
-    "sapo", normalizer="row_mean", per_token=True, options=("tau_pos", "tau_neg", "importance_sampling_level")
-)
+@_built_in("sapo", normalizer="row_mean", options=("tau_pos", "tau_neg", "importance_sampling_level"))
 def sapo(tokens: Tokens, options: ObjectiveArguments) -> Tensor:
     """A smooth gate in place of the clip."""
     tau = _choose(tokens, tokens.advantages > 0, options.tau_pos, options.tau_neg)
     return -4 / tau * (tau * (tokens.ratio - 1)).sigmoid() * tokens.advantages
 
 
-@register_objective(
-    "vespo", applies_rollout_ratio=True, options=("vespo_k_pos", "vespo_k_neg", "vespo_lambda_pos", "vespo_lambda_neg")
+@_built_in(
+    "vespo",
+    per_token=False,
+    applies_rollout_ratio=True,
+    options=("vespo_k_pos", "vespo_k_neg", "vespo_lambda_pos", "vespo_lambda_neg"),
 )
 def vespo(tokens: Tokens, options: ObjectiveArguments) -> Tensor:
     """Weights a whole completion by a gamma-shaped function of its importance ratio."""

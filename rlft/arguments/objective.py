@@ -136,6 +136,11 @@ class ObjectiveArguments(Group):
         return self.beta != 0 and not self.kl_in_advantage
 
     @property
+    def needs_advantage(self) -> bool:
+        """Whether a completion with no advantage has no gradient."""
+        return OBJECTIVES[self.loss_type].needs_advantage and not self.kl_in_loss and self.entropy_coef == 0
+
+    @property
     def rollout_correction(self) -> str | None:
         """The mode in force, from either option, or None when the correction is off."""
         mode = self.vllm_importance_sampling_mode or self.rollout_importance_sampling_mode
