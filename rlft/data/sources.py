@@ -66,7 +66,9 @@ class Source:
 
 
 def _exists(name: str) -> bool:
-    return 0 < len(name) < 4096 and all(len(part) < 256 for part in Path(name).parts) and Path(name).expanduser().exists()
+    return (
+        0 < len(name) < 4096 and all(len(part) < 256 for part in Path(name).parts) and Path(name).expanduser().exists()
+    )
 
 
 def _pick_split(available: list[str], wanted: tuple[str, ...]) -> str:

@@ -1,0 +1,132 @@
+"""Imports users' Python files, and stands in for the parts of ms-swift that they import."""
+
+import hashlib
+import importlib.util
+import logging
+import sys
+import traceback
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from importlib.abc import Loader, MetaPathFinder
+from importlib.machinery import ModuleSpec, SourceFileLoader
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from rlft.errors import UserError
+
+
+def load_plugins(paths: Iterable[str]) -> None:
+    """Import each file, once per process. Plugins register rewards and objectives as they load."""
+    for path in paths:
+        load_file(path)
+
+
+def load_file(path: str) -> ModuleType:
+    file = Path(path).expanduser().resolve()
+    if not file.is_file():
+        raise UserError(f"{path}: no such file.")
+    # Two plugins may share a file name with each other, or with an installed module.
+    name = f"rlft_plugin_{hashlib.sha256(bytes(file) + file.read_bytes()).hexdigest()[:12]}"
+    if name not in sys.modules:
+        loader = SourceFileLoader(name, str(file))
+        module = importlib.util.module_from_spec(ModuleSpec(name, loader, origin=str(file)))
+        module.__file__ = str(file)
+        sys.modules[name] = module
+        try:
+            with importing(path, file.parent):
+                loader.exec_module(module)
+        except UserError:
+            del sys.modules[name]
+            raise
+    return sys.modules[name]
+
+
+@contextmanager
+def importing(what: str, folder: Path) -> Iterator[None]:
+    """Run a user's imports: modules in `folder` and `swift` resolve, and a failure becomes a short message."""
+    if str(folder) not in sys.path:
+        sys.path.append(str(folder))
+    try:
+        with swift_stand_in():
+            yield
+    except (Exception, SystemExit) as error:
+        raise UserError(f"Cannot import {what}: {describe(error)}") from error
+
+
+def describe(error: BaseException) -> str:
+    """An exception in one line, with the innermost place in the user's own code."""
+    libraries = (str(Path(__file__).parent), sys.prefix, sys.base_prefix, "<")
+    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith(libraries)]
+    where = f" (at {frames[-1].filename}:{frames[-1].lineno})" if frames else ""
+    text = "".join(char if char.isprintable() else " " for char in str(error)[:500])  # it may quote a completion
+    return f"{type(error).__name__}: {text}{where}"
+
+
+@contextmanager
+def swift_stand_in() -> Iterator[None]:
+    """Make `swift.*` importable. An installed ms-swift is hidden meanwhile, as it has registries of its own."""
+
+    def take_modules() -> dict[str, ModuleType]:
+        return {name: sys.modules.pop(name) for name in list(sys.modules) if name.partition(".")[0] == "swift"}
+
+    hidden, finder = take_modules(), _SwiftFinder()
+    sys.meta_path.insert(0, finder)
+    try:
+        yield
+    finally:
+        sys.meta_path.remove(finder)
+        take_modules()
+        sys.modules.update(hidden)
+
+
+class _SwiftFinder(MetaPathFinder, Loader):
+    """ms-swift moved its names between releases, so every `swift.*` module here has all of them."""
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+        return ModuleSpec(name, self, is_package=True) if name.partition(".")[0] == "swift" else None
+
+    def exec_module(self, module: ModuleType) -> None:
+        from rlft.rewards import builtin, orm
+
+        vars(module).update(
+            {name: {} for name in ("rm_plugins", "multi_turns", "envs", "context_managers", "prms")},
+            ORM=orm.ORM,
+            AsyncORM=orm.AsyncORM,
+            orms=orm.orms,
+            MathAccuracy=builtin.Accuracy,
+            Format=builtin.Format,
+            CosineReward=builtin.Cosine,
+            RepetitionPenalty=builtin.Repetition,
+            SoftOverlong=builtin.SoftOverlong,
+            get_logger=lambda *args, **kwargs: _PluginLogger(logging.getLogger("rlft.plugin")),
+            __getattr__=lambda name: _missing(module.__name__, name),
+        )
+
+
+class _PluginLogger(logging.LoggerAdapter):
+    def __init__(self, logger: logging.Logger) -> None:
+        super().__init__(logger)
+        self._said: set[str] = set()
+
+    def _once(self, level: int, message: str) -> None:
+        if message not in self._said:
+            self._said.add(message)
+            self.log(level, message)
+
+    def info_once(self, message: str, **kwargs: Any) -> None:
+        self._once(logging.INFO, message)
+
+    def warning_once(self, message: str, **kwargs: Any) -> None:
+        self._once(logging.WARNING, message)
+
+
+def _missing(module: str, name: str) -> type:
+    """A plugin often holds more than the reward in use. What we lack can be imported and subclassed, but not used."""
+    if name.startswith("__"):
+        raise AttributeError(name)
+
+    def refuse(cls: type, *args: Any, **kwargs: Any) -> None:
+        raise NotImplementedError(f"rlft has no equivalent of {module}.{name}")
+
+    return type(name, (), {"__new__": refuse})

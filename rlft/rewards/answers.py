@@ -1,0 +1,138 @@
+"""Finds the final answer in a text, and decides whether it equals the gold one."""
+
+import logging
+import math
+import os
+import re
+from collections.abc import Callable, Sequence
+from decimal import Decimal
+from typing import Any, NamedTuple
+
+from rlft.rewards.runners import Failed, Worker, in_background
+
+CHECK_SECONDS = 10.0  # per answer: sympy never returns from some, such as 9^9^9^9
+_TAIL_CHARS = 4000  # how much of the end of a text is searched for an answer that has no marker
+_PAIRS_PER_WORKER = 16
+
+_INTEGER = re.compile(r"-?(?:[1-9]\d{0,2}(?:,\d{3}){1,5}|\d{1,18})", re.ASCII)
+_BRACE = re.compile(r"(?<!\\)[{}]")
+_TEXT_COMMAND = re.compile(r"\\(?:text|textbf|mathrm|mathbf|mbox) ?\{([^{}]*)\}")
+_MATHS = re.compile(r"[\d\\^=+<>√π∞]|(?<![^\W\d]{2})[-*/]")
+_PROSE = re.compile(r"(?<![\\a-zA-Z{])(?!sqrt|sin|cos|tan|log|exp|abs|xyz)[a-zA-Z]{3,}|\\boxed|\\[(\[]|\$[^$]+\$")
+_ANSWER_IS = re.compile(r"answer(?: is:?|:)", re.IGNORECASE)
+
+
+class Answer(NamedTuple):
+    text: str
+    marked: bool  # the text is the answer alone, not a passage that contains it
+
+
+def final_answer(text: str) -> Answer:
+    """What follows the reasoning, narrowed to the last <answer> block, a closing `####` line, or a single box."""
+    text, marked = text.rpartition("</think>")[2], False
+    _, opened, inside = text.rpartition("</answer>")[0].rpartition("<answer>")
+    if opened:
+        text, marked = inside, True
+    if "####" in text:
+        lines = text.rpartition("####")[2].strip().splitlines()
+        if len(lines) == 1 or (lines and _INTEGER.fullmatch(lines[0].strip())):  # anything else is a Markdown heading
+            text, marked = lines[0], True
+    if text.count("\\boxed") == 1 and (boxed := _last_box(text)) is not None:
+        text, marked = boxed, True
+    return Answer(text.strip()[-_TAIL_CHARS:], marked)
+
+
+def _last_box(text: str) -> str | None:
+    _, found, rest = text.rpartition("\\boxed{")
+    depth = 1
+    for brace in _BRACE.finditer(rest if found else ""):
+        depth += 1 if brace.group() == "{" else -1
+        if depth == 0:
+            return rest[: brace.start()]
+    return None
+
+
+def gold_answers(value: Any) -> list[Answer]:
+    """The acceptable answers in a dataset's cell."""
+    if isinstance(value, list):
+        return [answer for item in value for answer in gold_answers(item)]
+    if value is None or (isinstance(value, float) and not math.isfinite(value)):
+        return []
+    text = final_answer(format(Decimal(repr(value)), "f") if isinstance(value, float) else str(value)).text
+    return [Answer(text, True)] if text else []
+
+
+def _plain(text: str) -> str:
+    return " ".join(_TEXT_COMMAND.sub(r"\1", text).split()).strip(" .!*$\"'`")
+
+
+def quick_verdict(gold: Answer, answer: Answer) -> bool | None:
+    """The verdict where no algebra is needed, which is most of the time. Otherwise None."""
+    expected, given = _plain(gold.text), _plain(answer.text)
+    if expected == given:
+        return True
+    if not given:
+        return False
+    if not _MATHS.search(expected):  # a word, a name or a choice such as B
+        given = _plain(_last_box(answer.text) or _ANSWER_IS.split(given)[-1])
+        return expected.strip("()").casefold() == given.strip("()").casefold()
+    if _INTEGER.fullmatch(expected) and _INTEGER.fullmatch(given):
+        return int(expected.replace(",", "")) == int(given.replace(",", ""))
+    return None
+
+
+def make_verifier() -> Callable[[tuple[Answer, Answer]], bool]:
+    """math-verify without its own time limits, which cannot interrupt C code: the caller kills the process instead."""
+    from math_verify import parse, verify
+
+    logging.getLogger("math_verify").setLevel(logging.ERROR)
+
+    def read(answer: Answer) -> list:
+        # math-verify only reads LaTeX between delimiters; of a bare 2\sqrt{3} it would take the 2.
+        bare = not _PROSE.search(_TEXT_COMMAND.sub("", answer.text)) and (answer.marked or "\n" not in answer.text)
+        text = f"\\boxed{{{answer.text.rstrip('.').strip('*$ ')}}}" if bare else answer.text
+        return parse(text, parsing_timeout=None)
+
+    def equal(pair: tuple[Answer, Answer]) -> bool:
+        return verify(read(pair[0]), read(pair[1]), timeout_seconds=None)
+
+    equal((Answer("\\frac{1}{2}", True), Answer("It is $0.5$", False)))  # build the parser outside any time limit
+    return equal
+
+
+class AnswerChecker:
+    """Compares completions with gold answers. Those that need algebra are shared among worker processes."""
+
+    def __init__(self, max_workers: int | None = None, seconds: float = CHECK_SECONDS) -> None:
+        per_rank = (os.cpu_count() or 1) // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+        self._max_workers = max_workers or max(1, min(8, per_rank))
+        self._seconds = seconds
+        self._workers: list[Worker] = []
+        self.given_up: list[int] = []  # completions of the last call that scored 0 because their check was stopped
+
+    def __call__(self, completions: Sequence[str], golds: Sequence[Any]) -> list[float | None]:
+        answers = map(final_answer, completions)
+        pairs = [[(gold, given) for gold in gold_answers(cell)] for given, cell in zip(answers, golds, strict=True)]
+        verdicts = {pair: quick_verdict(*pair) for options in pairs for pair in options}
+        self._verify([pair for pair, verdict in verdicts.items() if verdict is None], verdicts)
+        self.given_up = [i for i, options in enumerate(pairs) if any(verdicts[pair] is None for pair in options)]
+        return [float(any(verdicts[pair] for pair in options)) if options else None for options in pairs]
+
+    def _verify(self, todo: list, verdicts: dict) -> None:
+        def drain(worker: Worker) -> None:
+            for pair in queue:
+                worker.wait_until_ready()  # a checker that cannot start is an error, not a wrong answer
+                try:
+                    verdicts[pair] = worker.call(pair, self._seconds)
+                except Failed:
+                    continue
+
+        queue = iter(todo)
+        wanted = min(self._max_workers, math.ceil(len(todo) / _PAIRS_PER_WORKER))
+        self._workers += [Worker(make_verifier) for _ in range(wanted - len(self._workers))]
+        for future in [in_background(drain, worker) for worker in self._workers[: len(todo)]]:
+            future.result()
+
+    def close(self) -> None:
+        for worker in self._workers:
+            worker.close()

@@ -1,0 +1,225 @@
+"""From a reward's name to a call: finds it, builds it, gives it the arguments it asks for, and checks the result."""
+
+import asyncio
+import inspect
+import math
+import pkgutil
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+from rlft.arguments.values import did_you_mean
+from rlft.data.layouts import is_conversational
+from rlft.errors import UserError
+from rlft.plugins import importing, load_file, load_plugins
+from rlft.rewards.builtin import BUILT_IN
+from rlft.rewards.orm import ORM, orms
+from rlft.rewards.runners import Failed
+from rlft.rewards.sample import Sample
+
+# What a reward can ask for besides the dataset's columns: ms-swift's names, then TRL's.
+PROVIDED = (
+    *("messages", "response_token_ids", "finish_reason", "is_truncated", "prompt_id", "request_id", "rollout_infos"),
+    *("prompts", "completions", "completion_ids", "trainer_state", "log_metric", "log_extra"),
+)
+
+
+def find_reward(entry: str | Callable) -> Any:
+    """The function or class that an entry of --reward_funcs stands for. A plugin may replace a built-in."""
+    if callable(entry):
+        return entry
+    if entry in orms or entry in BUILT_IN:
+        return orms.get(entry) or BUILT_IN[entry]
+    path, _, attribute = entry.rpartition(":")
+    if path.endswith(".py"):
+        module = load_file(path)
+        if not hasattr(module, attribute):
+            raise UserError(f"{path} defines no {attribute!r}.{did_you_mean(attribute, vars(module))}")
+        found = getattr(module, attribute)
+    elif ("." in entry or path) and not entry.endswith(".py"):
+        with importing(f"the reward {entry}", Path.cwd()):
+            found = pkgutil.resolve_name(entry)
+    else:
+        known = [*BUILT_IN, *orms]
+        raise UserError(
+            f"Unknown reward {entry!r}.{did_you_mean(entry, known)} Known: {', '.join(known)}. "
+            "Give your own function as file.py:name or module.name, or register it in --external_plugins."
+        )
+    if not callable(found):
+        raise UserError(f"The reward {entry} is a {type(found).__name__}, not a function or a class.")
+    return found
+
+
+@dataclass(frozen=True)
+class Signature:
+    """How a reward wants to be called."""
+
+    swift_style: bool  # completions come first and are always text; otherwise TRL's way
+    required: tuple[str, ...]
+    accepted: tuple[str, ...] | None  # None if it takes **kwargs
+    is_async: bool
+
+    @classmethod
+    def of(cls, target: Any, swift_style: bool = False) -> "Signature":
+        is_class = inspect.isclass(target)
+        call = (
+            target.__call__ if is_class or not isinstance(target, partial) and not inspect.isroutine(target) else target
+        )
+        parameters = list(inspect.signature(partial(call, None) if is_class else call).parameters.values())
+        swift_style = swift_style or issubclass(target if is_class else type(target), ORM)
+        named = [p for p in parameters[swift_style:] if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+        takes_all = any(p.kind is p.VAR_KEYWORD for p in parameters)
+        return cls(
+            swift_style=swift_style,
+            required=tuple(p.name for p in named if p.default is p.empty),
+            accepted=None if takes_all else tuple(p.name for p in named),
+            is_async=inspect.iscoroutinefunction(call),
+        )
+
+
+@dataclass(frozen=True)
+class Batch:
+    samples: list[Sample]
+    openings: list[str]  # text that the template wrote at the start of each reply, such as <think>
+    columns: tuple[str, ...]  # of all datasets; a row that lacks one gives None
+    step: int
+    max_steps: int
+
+
+@dataclass
+class Result:
+    scores: list[float | None] = field(default_factory=list)
+    metrics: list[tuple[str, float]] = field(default_factory=list)
+    extras: dict[str, list] = field(default_factory=dict)
+    troubles: dict[str, list[int]] = field(default_factory=dict)  # what went wrong, and for which completions
+
+
+class ChatText(str):
+    """Text that also reads as its messages, as in `text[0]["content"]`.
+
+    TRL gives text for plain prompts and messages for chats. A plain prompt that we wrap in a chat is both, and
+    functions written for either must not score it 0 in silence.
+    """
+
+    messages: list[dict]
+
+    @classmethod
+    def of(cls, text: str, messages: list[dict]) -> "ChatText":
+        chat_text = cls(text)
+        chat_text.messages = messages
+        return chat_text
+
+    def __getitem__(self, key: Any) -> Any:
+        if isinstance(key, str):
+            return self.messages[-1][key]
+        if isinstance(key, int) and -len(self.messages) <= key < len(self.messages):
+            return self.of(str(self)[key:][:1], [self.messages[key]])
+        return super().__getitem__(key)
+
+
+class Caller:
+    """One reward, built and ready to score batches, in whichever process it lives."""
+
+    def __init__(self, target: Any, signature: Signature, options: SimpleNamespace, is_ours: bool = False) -> None:
+        self._reward = _construct(target, options) if inspect.isclass(target) else target
+        self._signature, self._is_ours = signature, is_ours
+        self._loop: asyncio.AbstractEventLoop | None = None  # kept, since a reward's connections belong to it
+
+    @classmethod
+    def named(cls, entry: str, signature: Signature, options: SimpleNamespace) -> "Caller":
+        """Find the reward again in a worker."""
+        load_plugins(options.external_plugins)
+        target = find_reward(entry)
+        return cls(target, signature, options, target in BUILT_IN.values())
+
+    def __call__(self, batch: Batch) -> Result:
+        result, signature = Result(), self._signature
+        values = _arguments(batch, signature.swift_style, result)
+        if self._is_ours:
+            values.update(solution=[s.prompt.reference for s in batch.samples], report=result.troubles.__setitem__)
+        first = [values.pop("completions")] if signature.swift_style else []
+        if signature.accepted is not None:
+            values = {name: value for name, value in values.items() if name in signature.accepted}
+        returned = self._reward(*first, **values)
+        if inspect.isawaitable(returned):
+            if self._loop is None or self._loop.is_running():  # running: an earlier call is stuck on it
+                self._loop = asyncio.new_event_loop()
+            returned = self._loop.run_until_complete(returned)
+        result.scores = _checked(returned, len(batch.samples))
+        return result
+
+    def close(self) -> None:
+        if self._is_ours and hasattr(self._reward, "close"):
+            self._reward.close()
+        if self._loop and not self._loop.is_running():
+            self._loop.close()
+
+
+def constructor_parameters(target: Any) -> list[inspect.Parameter]:
+    return list(inspect.signature(target).parameters.values()) if inspect.isclass(target) else []
+
+
+def _construct(target: type, options: SimpleNamespace) -> Any:
+    """ms-swift 4 passes `args`; ms-swift 3 fills each parameter from the option of the same name."""
+    available = {**vars(options), "args": options}
+    parameters = constructor_parameters(target)
+    values = {
+        p.name: available[p.name]
+        for p in parameters
+        if p.name in available
+        and p.kind is not p.VAR_POSITIONAL
+        and (available[p.name] is not None or p.default is p.empty)
+    }
+    if any(p.kind is p.VAR_KEYWORD for p in parameters):
+        values["args"] = options
+    return target(**values)
+
+
+def _arguments(batch: Batch, swift_style: bool, result: Result) -> dict[str, Any]:
+    samples = batch.samples
+    texts = [opening * swift_style + sample.text for opening, sample in zip(batch.openings, samples, strict=True)]
+    prompts: list[Any] = [[dict(message) for message in sample.prompt.messages] for sample in samples]
+    replies: list[Any] = [[{"role": "assistant", "content": text}] for text in texts]
+    messages = [prompt + reply for prompt, reply in zip(prompts, replies, strict=True)]
+    for i, sample in enumerate(samples):
+        if prompts[i] and not is_conversational(sample.prompt.columns):
+            prompts[i] = ChatText.of(prompts[i][-1]["content"], prompts[i])
+            replies[i] = ChatText.of(texts[i], replies[i])
+    columns = dict.fromkeys([*batch.columns, *(name for sample in samples for name in sample.prompt.columns)])
+    return {
+        **{name: [sample.prompt.columns.get(name) for sample in samples] for name in columns},
+        "messages": messages,
+        "response_token_ids": [[list(sample.token_ids)] for sample in samples],
+        "finish_reason": [sample.finish_reason for sample in samples],
+        "is_truncated": [sample.finish_reason == "length" for sample in samples],
+        "prompt_id": [sample.prompt.source for sample in samples],
+        "request_id": [f"{batch.step}/{sample.prompt.source}/{i}" for i, sample in enumerate(samples)],
+        "rollout_infos": [{} for _ in samples],
+        "prompts": prompts,
+        "completions": texts if swift_style else replies,
+        "completion_ids": [list(sample.token_ids) for sample in samples],
+        "trainer_state": SimpleNamespace(global_step=batch.step, max_steps=batch.max_steps),
+        "log_metric": lambda name, value: result.metrics.append((str(name), float(value))),
+        "log_extra": lambda column, values: result.extras.update({str(column): [_loggable(v) for v in values]}),
+    }
+
+
+def _loggable(value: Any) -> Any:
+    return value if value is None or type(value) in (bool, int, float) else str(value)
+
+
+def _checked(returned: Any, count: int) -> list[float | None]:
+    values = returned.tolist() if hasattr(returned, "tolist") else returned
+    if not isinstance(values, list | tuple):
+        raise Failed(f"returned {returned!r:.60}, not a list with one number per completion", 0)
+    if len(values) != count:
+        raise Failed(f"returned {len(values)} values for {count} completions", 0)
+    scores = []
+    for index, value in enumerate(values):
+        if value is not None and not (hasattr(value, "__float__") and math.isfinite(value)):
+            raise Failed(f"returned {value!r:.60}. Return a finite number, or None for no score", index)
+        scores.append(None if value is None else float(value))
+    return scores

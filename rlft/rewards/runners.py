@@ -1,0 +1,226 @@
+"""Two places to call a function under a time limit: a child process, which can be killed, or this process."""
+
+import faulthandler
+import fcntl
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+import weakref
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, wait
+from contextlib import contextmanager, suppress
+from multiprocessing.connection import Connection, Pipe
+from typing import Any
+
+from rlft.plugins import describe, swift_stand_in
+
+START_SECONDS = 600  # a reward may load a model of its own
+_GRACE_SECONDS = 30
+
+
+class Failed(Exception):
+    """A call gave no result. `index` is the completion at fault, if that is known."""
+
+    def __init__(self, problem: str, index: int | None = None) -> None:
+        super().__init__(problem, index)
+        self.problem, self.index = problem, index
+
+
+class Stuck(Failed):
+    """A call passed its time limit."""
+
+
+def _stuck(seconds: float) -> Stuck:
+    return Stuck(f"did not finish in {seconds:g} s")
+
+
+def in_background(function: Callable, *args: Any) -> Future:
+    """Like an executor's `submit`, on a thread that the interpreter does not wait for at exit."""
+    future: Future = Future()
+
+    def run() -> None:
+        try:
+            future.set_result(function(*args))
+        except BaseException as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    return future
+
+
+def _attempt(function: Callable, *args: Any) -> Any:
+    try:
+        return function(*args)
+    except Failed:
+        raise
+    except (Exception, SystemExit) as error:
+        raise Failed(f"raised {describe(error)}") from error
+
+
+class Worker:
+    """Holds `build(*args)` in a child process and calls it there, on that process's main thread.
+
+    The child and whatever it starts die with this process, however that ends. A killed child restarts on the next call.
+    """
+
+    def __init__(self, build: Callable, *args: Any) -> None:
+        self._recipe = (build, args)
+        self._closed = False
+        self._start()
+
+    def _start(self) -> None:
+        self._connection, theirs = Pipe()
+        lifeline, held = os.pipe()
+        code = f"import sys; sys.path[:] = {sys.path!r}; from {__name__} import serve; serve(*map(int, sys.argv[1:]))"
+        self._process = subprocess.Popen(
+            [sys.executable, "-u", "-c", code, str(theirs.fileno()), str(lifeline)],
+            stdin=subprocess.DEVNULL,
+            pass_fds=(theirs.fileno(), lifeline),
+            start_new_session=True,  # one group to kill, and Ctrl-C is left to the trainer
+        )
+        theirs.close()
+        os.close(lifeline)
+        self._kill = weakref.finalize(self, _kill_group, self._process, held, os.getpid())
+        self._connection.send(self._recipe)
+        self._ready = False
+
+    def wait_until_ready(self) -> None:
+        if self._closed:
+            raise Failed("was closed")
+        if not self._kill.alive:
+            self._start()
+        if not self._ready:
+            try:
+                self._receive(START_SECONDS)
+            except Failed:
+                self._kill()
+                raise
+            self._ready = True
+
+    def call(self, payload: Any, seconds: float) -> Any:
+        self.wait_until_ready()
+        with suppress(ConnectionError):  # a dead child is reported below
+            self._connection.send(payload)
+        return self._receive(seconds)
+
+    def _receive(self, seconds: float) -> Any:
+        try:
+            if not self._connection.poll(seconds):
+                self._kill()
+                raise _stuck(seconds)
+            result = self._connection.recv()
+        except (EOFError, ConnectionError):
+            self._kill()
+            raise Failed(f"ended its process (exit status {self._process.returncode})") from None
+        if isinstance(result, Failed):
+            raise result
+        return result
+
+    def close(self) -> None:
+        self._closed = True
+        self._kill()
+
+
+def _kill_group(process: subprocess.Popen, lifeline: int, owner: int) -> None:
+    if os.getpid() == owner:  # a fork inherits the finalizer
+        with suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+        process.wait()
+    os.close(lifeline)
+
+
+def serve(channel: int, lifeline: int) -> None:
+    """The child's side of a Worker."""
+    # When the parent's end of the lifeline closes, the kernel sends SIGIO to this process group. That signal's
+    # default action ends a process even if it is stuck in C code, where no Python handler or thread would run.
+    fcntl.fcntl(lifeline, fcntl.F_SETOWN, -os.getpid())
+    fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
+    # A scheduler may send SIGTERM to every process of a job. The trainer then still needs its rewards to finish a step.
+    signal.signal(signal.SIGTERM, lambda *_: None)
+    os.set_inheritable(channel, False)
+    connection = Connection(channel)
+    with swift_stand_in(), suppress(EOFError, ConnectionError):
+        build, args = connection.recv()
+        try:
+            function = _attempt(build, *args)
+        except Failed as failure:
+            connection.send(failure)
+            return
+        connection.send(None)
+        while True:
+            payload = connection.recv()
+            try:
+                connection.send(_attempt(function, payload))
+            except Failed as failure:
+                connection.send(failure)
+
+
+class InProcess:
+    """Holds `build(*args)` in this process, so that it shares the caller's objects."""
+
+    def __init__(self, build: Callable, *args: Any) -> None:
+        with swift_stand_in():
+            self._function = _attempt(build, *args)
+
+    def wait_until_ready(self) -> None:
+        pass
+
+    def call(self, payload: Any, seconds: float) -> Any:
+        with _last_resort(seconds + _GRACE_SECONDS):
+            if threading.current_thread() is threading.main_thread():
+                return _interruptible(lambda: _attempt(self._function, payload), seconds)
+            # A thread cannot be stopped, only left behind. The error that follows ends the run.
+            future = in_background(_attempt, self._function, payload)
+            if not wait([future], seconds).done:
+                raise _stuck(seconds)
+            return future.result()
+
+    def close(self) -> None:
+        self._function.close()
+
+
+class _Interrupt(BaseException):
+    """Passes through a reward's own `except Exception`."""
+
+
+def _interruptible(function: Callable[[], Any], seconds: float) -> Any:
+    """Call on the main thread. The signal is not SIGALRM, which rewards such as math-verify use themselves."""
+    done, deadline = threading.Event(), time.monotonic() + seconds
+
+    def interrupt(*_: Any) -> None:
+        if not done.is_set() and time.monotonic() >= deadline:
+            raise _Interrupt
+
+    def watch(thread: int) -> None:
+        while not done.wait(max(0.1, deadline - time.monotonic())):  # again and again, to get past a bare `except`
+            signal.pthread_kill(thread, signal.SIGURG)
+
+    previous = signal.signal(signal.SIGURG, interrupt)
+    in_background(watch, threading.get_ident())
+    try:
+        return function()
+    except _Interrupt:
+        raise _stuck(seconds) from None
+    finally:
+        done.set()
+        signal.signal(signal.SIGURG, previous)
+
+
+_watching = threading.Lock()
+
+
+@contextmanager
+def _last_resort(seconds: float) -> Iterator[None]:
+    """Code that never releases the GIL stops every Python thread. This C watchdog then prints the stacks and exits."""
+    if not _watching.acquire(blocking=False):  # there is one per process
+        yield
+        return
+    faulthandler.dump_traceback_later(seconds, exit=True, file=2)
+    try:
+        yield
+    finally:
+        faulthandler.cancel_dump_traceback_later()
+        _watching.release()
