@@ -2,8 +2,9 @@
 
 import sys
 from collections.abc import Sequence
+from pathlib import Path
 from pkgutil import resolve_name
-from typing import Any
+from typing import Annotated, Any
 
 import typer
 from typer.core import TyperCommand
@@ -66,6 +67,18 @@ def run_job(ctx: typer.Context) -> None:
 
 for command, job in JOBS.items():
     app.command(command, cls=JobCommand, help=job.summary, options_metavar="[RECIPE] [--OPTION VALUE]...")(run_job)
+
+
+@app.command()
+def report(
+    runs: Annotated[list[Path], typer.Argument(metavar="RUN...", help="Run folders, or folders that hold runs.")],
+    output: Annotated[Path | None, typer.Option(help="The page. Default: report.html, in the run if only one.")] = None,
+    step: Annotated[list[int] | None, typer.Option(help="Show this step's completions. May be repeated.")] = None,
+) -> None:
+    """Write one offline HTML page about runs."""
+    from rlft.report.page import write_report
+
+    print(write_report(runs, output, step or ()))
 
 
 def main(words: Sequence[str] | None = None) -> None:

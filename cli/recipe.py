@@ -77,6 +77,7 @@ def read_recipe(path: str) -> tuple[dict[str, Any], dict[str, str]]:
         raise UserError(f"Cannot read the recipe {path}: {error}") from None
     if not isinstance(options, dict) or not all(isinstance(name, str) for name in options):
         raise UserError(f"The recipe {path} must be a mapping of options, with lines such as `model: NAME`.")
+    options.pop("versions", None)  # so that a run's args.json is a recipe too
     return options, _variables(path, options.pop("env", None)) | _variables(path, options.pop("ENV", None))
 
 

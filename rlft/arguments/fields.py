@@ -47,6 +47,10 @@ class Group:
         """Yield a line for each thing that is allowed, but that the user may not expect."""
         yield from ()
 
+    def undecided(self) -> tuple[str, ...]:
+        """Options whose value a plugin has yet to define, so that an `only_if` on them cannot be judged."""
+        return ()
+
 
 @dataclass(frozen=True)
 class Option:

@@ -8,6 +8,7 @@ from functools import reduce
 from typing import Any, TypeVar, get_origin
 
 from rlft.arguments.fields import REQUIRED, Group, Option, inner_groups, options_of
+from rlft.arguments.swift import current_value, sort_flags
 from rlft.arguments.values import describe_condition, did_you_mean, read_value
 from rlft.errors import UserError
 
@@ -23,32 +24,35 @@ def notice(line: str) -> None:
 def parse(job_type: type[Job], *layers: Mapping[str, Any], notify: Callable[[str], None] = notice) -> Job:
     """Build a job from flat options, of which later layers win. Raises one UserError that lists every mistake."""
     options = options_of(job_type)
-    written, unknown, mistakes = _by_name(options, layers)
-    for name in unknown:
-        mistakes[name] = f"There is no option --{name}.{did_you_mean(name, _names(options), '--')}"
+    written, undeclared, mistakes = _by_name(options, layers)
+    notices, refusals, unknown = sort_flags(undeclared)
 
     values = {}
     for name, option in options.items():
         try:
             if name in written:
-                values[name] = read_value(option, written[name])
+                values[name] = read_value(option, current_value(name, written[name]))
             if option.default is REQUIRED and values.get(name) in (None, "", ()):
                 raise ValueError(f"--{name} is required. {option.spec.help}")
         except ValueError as error:
             mistakes[name] = str(error)
 
+    typos = [f"There is no option --{name}.{did_you_mean(name, _names(options), '--')}" for name in unknown]
+    (notices if values.get("ignore_args_error") else refusals).extend(typos)
+
     # A bad value is replaced by its default so that the other checks can run; what they say about it is left out.
     job = _build(job_type, {name: values.get(name, _stand_in(option)) for name, option in options.items()})
     conflicts = [problem for group in _groups(job) for problem in group.problems()]
     conflicts = [problem for problem in conflicts if mistakes.keys().isdisjoint(re.findall(r"--(\w+)", problem))]
-    refuse([*mistakes.values(), *conflicts])
+    refuse([*refusals, *mistakes.values(), *conflicts])
 
-    for name in values:
-        if not _has_effect(options[name], job) and values[name] not in (None, ()):
-            notify(f"--{name} has no effect here: it needs {describe_condition(options[name].spec)}.")
-    for group in _groups(job):
-        for line in group.notices():
-            notify(line)
+    notices += [
+        f"--{name} has no effect here: it needs {describe_condition(options[name].spec)}."
+        for name, value in values.items()
+        if value not in (None, ()) and not _has_effect(options[name], job)
+    ]
+    for line in notices + [line for group in _groups(job) for line in group.notices()]:
+        notify(line)
     return job
 
 
@@ -121,7 +125,7 @@ def _groups(group: Group) -> Iterator[Group]:
 
 def _has_effect(option: Option, job: Group) -> bool:
     # A group that several jobs share may depend on an option that only some of them have.
-    known = options_of(type(job))
+    known = options_of(type(job)).keys() - job.undecided()
     return all(value_of(job, name) in values for name, values in option.spec.only_if.items() if name in known)
 
 

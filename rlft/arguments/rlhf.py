@@ -32,6 +32,7 @@ class RLHFArguments(Group):
 
     rlhf_type: str = option("grpo", "The training method. Only grpo is available.")
     dry_run: bool = option(False, "Check the data, the rewards and the plan without loading the weights, then stop.")
+    ignore_args_error: bool = option(False, "Give a notice for an unknown option, instead of an error.")
 
     model: ModelArguments
     tuner: TunerArguments
@@ -83,11 +84,18 @@ class RLHFArguments(Group):
             num_generations_eval=evaluation.num_generations_eval or self.grpo.num_generations,
         )
 
+    def undecided(self) -> tuple[str, ...]:
+        return () if self.objective.loss_type in OBJECTIVES else ("loss_type",)
+
     def problems(self) -> Iterator[str]:
         if self.rlhf_type in OTHER_SWIFT_TYPES:
             yield f"--rlhf_type {self.rlhf_type} is not supported. rlft trains with {join_words([*RLHF_TYPES], 'or')}."
         elif self.rlhf_type not in RLHF_TYPES:
             yield _not_a_choice("rlhf_type", self.rlhf_type, [*RLHF_TYPES])
+        if not self.data.dataset:
+            yield "--dataset is required: a file, a folder or a hub id with the prompts."
+        if not self.reward.reward_funcs and not self.reward.reward_model:
+            yield "GRPO needs a reward. Give --reward_funcs, such as `accuracy`, or --reward_model."
         if not self.reward.external_plugins:
             yield from _loss_type_problems(self.objective.loss_type)
         yield from batch_problems(self.batch, self.grpo)

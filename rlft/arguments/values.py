@@ -75,7 +75,8 @@ def _first_fit(value: Any, kinds: tuple[Any, ...]) -> Any:
 def _choice(value: Any, choices: tuple[Any, ...]) -> Any:
     for choice in choices:
         with suppress(ValueError):
-            if convert(value, type(choice)) == choice:
+            # In any case, or `None` would mean the default where `none` is a choice.
+            if str(convert(value, type(choice))).lower() == str(choice).lower():
                 return choice
     raise ValueError
 
@@ -128,7 +129,8 @@ def describe_type(kind: Any) -> str:
     if origin is Literal:
         return join_words([spell(choice) for choice in parts], "or")
     if origin is tuple:
-        return f"a list, each {describe_type(parts[0]) or NAMES[str]}"
+        item = describe_type(parts[0])
+        return "a list" if item in ("", NAMES[str]) else f"a list, each {item}"
     return NAMES.get(dict if origin is collections.abc.Mapping else origin, "")
 
 

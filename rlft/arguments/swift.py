@@ -1,0 +1,131 @@
+"""What happens to the ms-swift flags that a job does not declare. A declared option always wins over these tables.
+
+An entry is a flag, or `flag=value` for one value of it, and `*` matches any text. The first table to match decides.
+"""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from contextlib import suppress
+from fnmatch import fnmatchcase
+from typing import Any
+
+# Values that ask for what rlft does anyway.
+NEUTRAL = """
+    use_hf=true truncation_strategy=delete lora_dropout=0 lora_bias=none init_weights=true use_dora=false
+    freeze_parameters_ratio=0 freeze_llm=false tuner_backend=peft task_type=causal_lm optim=adamw_torch*
+    repetition_penalty=1 min_p=0 num_beams=1 loss_scale=last_round sequence_parallel_size=1 packing=false
+    streaming=false use_gym_env=false max_turns=1 router_aux_loss_coef=0 use_galore=false
+    lisa_activated_layers=0 enable_dft_loss=false sdar_loss_coef=0 disable_auto_column_mapping=false
+    push_to_hub=false vllm_pipeline_parallel_size=1 vllm_data_parallel_size=1 vllm_enable_expert_parallel=false
+    safe_serialization=true logging_first_step=true create_checkpoint_symlink=true eval_use_evalscope=false
+    swanlab_mode=cloud train_dataloader_shuffle=true early_stop_interval=0 bnb_4bit_use_double_quant=true
+"""
+
+# Flags that leave the update as it is, or where rlft differs on purpose. Each gets a notice.
+IGNORED = {
+    "rows are read as they are needed, without workers or a cache of their own": """
+        dataloader_* dataset_num_proc load_from_cache_file lazy_tokenize""",
+    "every column reaches the rewards": "remove_unused_columns vllm_server_pass_dataset",
+    "the hub is Hugging Face, with its key in HF_TOKEN": "use_hf hub_token check_model",
+    "the model's own config and chat template are used": "model_type ref_model_type reward_model_type template_backend",
+    "an overlong prompt is dropped and counted, not cut": "truncation_strategy",
+    "dropout is always off, so that sampling and training see one policy": "lora_dropout",
+    "only sampled tokens are trained": "loss_scale=default",
+    "evaluation samples in batches of its own": "per_device_eval_batch_size val_dataset_shuffle",
+    "rlft picks its own kernels and memory layout": """
+        attn_impl attn_implementation experts_impl gradient_checkpointing_kwargs use_logits_to_keep padding_side
+        torch_compile gc_collect_after_offload torch_empty_cache_steps""",
+    "precision follows --torch_dtype": "bf16 fp16 tf32 lora_dtype bnb_4bit_compute_dtype bnb_4bit_quant_storage",
+    "weights always reach the engine in bounded buckets": """
+        move_model_batches enable_flattened_weight_sync vllm_server_group_port""",
+    "the engine runs in each training process, or wherever `rlft deploy` was started": """
+        num_infer_workers vllm_device lmdeploy_device""",
+    "rlft sets the engine up itself": """
+        vllm_use_async_engine vllm_disable_custom_all_reduce vllm_disable_cascade_attn""",
+    "rlft sets the process group up itself": """
+        ddp_backend ddp_find_unused_parameters ddp_timeout ds3_gather_for_generation zero_hpz_partition_size""",
+    "only text is trained": """
+        freeze_vit freeze_aligner vit_lr aligner_lr vit_gradient_checkpointing max_pixels vllm_limit_mm_per_prompt
+        vllm_mm_processor_cache_gb""",
+    "the run folder always holds the same metrics and links": """
+        log_entropy log_rollout_offpolicy_metrics logging_first_step logging_dir wandb_log_unique_prompts
+        create_checkpoint_symlink""",
+    "SwanLab takes its settings from its own SWANLAB_* variables": """
+        swanlab_token swanlab_project swanlab_workspace swanlab_exp_name""",
+}
+
+# Flags that would change the result, and that rlft lacks. Each is an error, unless it is empty or neutral.
+REFUSED = {
+    "rollouts have one turn, without tools or environments": """
+        multi_turn_scheduler multi_turn_func max_turns completion_length_limit_scope use_gym_env gym_env
+        context_manager agent_template""",
+    "there is no distillation from a teacher": """
+        teacher_* offload_teacher_model advantage_reweight rlsd_* sdar_* lmbda seq_kd sft_alpha gkd_*""",
+    "CHORD's supervised term is not implemented": "chord_*",
+    "the FIPO and REAL objectives are not built in": "fipo_* real_tau",
+    "a reward model scores with its first logit; for anything else write a reward function, or use `judge`": """
+        reward_model_plugin reward_adapters reward_template""",
+    "every sampled token has the same weight in the loss": "loss_scale enable_dft_loss",
+    "the router gets no auxiliary loss": "router_aux_loss_coef",
+    "sampling is shaped by temperature, top_p and top_k alone": """
+        repetition_penalty min_p num_beams structured_outputs_regex""",
+    "prompts are rendered by the model's own chat template": "template response_prefix new_special_tokens",
+    "the model is loaded as its config describes it, on one device per process": """
+        rope_scaling device_map max_memory model_kwargs task_type""",
+    "either all weights are trained, or a plain LoRA adapter on --target_modules": """
+        freeze_llm freeze_parameters* trainable_parameters* modules_to_save target_regex target_parameters lora_bias
+        use_dora init_weights lorap_lr_ratio lora_ga_* tuner_backend lisa_*""",
+    "the optimizer is AdamW, on one of the listed schedules": """
+        optim optimizer use_galore galore_* lr_scheduler_kwargs early_stop_interval""",
+    "a sequence is never split over devices": "sequence_parallel_size deepspeed_autotp_size",
+    "rows are packed by --padding_free, which leaves the batch as it is": "packing packing_*",
+    "data comes from --dataset, ordered by --dataset_shuffle": """
+        streaming interleave_prob cached_dataset cached_val_dataset custom_dataset_info custom_register_path
+        disable_auto_column_mapping train_dataloader_shuffle""",
+    "give vLLM's own argument in --vllm_engine_kwargs": """
+        vllm_quantization vllm_enable_expert_parallel vllm_speculative_config vllm_reasoning_parser""",
+    "start one `rlft deploy` for each copy of the model, and name them all to the trainer": "vllm_data_parallel_size",
+    "set SWANLAB_MODE instead": "swanlab_mode",
+    "results stay on this machine; upload them with `hf upload`": "push_to_hub hub_model_id hub_private_repo",
+}
+
+# Values that earlier releases took, for options that rlft declares.
+OLD_VALUES = {"scale_rewards": {"true": "group", "false": "none"}, "torch_dtype": {"auto": None}}
+
+
+def current_value(name: str, value: Any) -> Any:
+    return OLD_VALUES[name].get(_word(value), value) if name in OLD_VALUES else value
+
+
+def sort_flags(flags: Mapping[str, Any]) -> tuple[list[str], list[str], list[str]]:
+    """Notices and refusals, one for each reason, and the flags that no table knows."""
+    ignored, refused, unknown = defaultdict(list), defaultdict(list), []
+    for name, value in flags.items():
+        word = _word(value)
+        if _lists(NEUTRAL, name, word):
+            continue
+        if reason := _reason(IGNORED, name, word):
+            ignored[reason].append(f"--{name}")
+        elif reason := _reason(REFUSED, name, word):
+            if word not in ("none", "null", "", "[]", "()"):
+                refused[reason].append(f"--{name}")
+        else:
+            unknown.append(name)
+    notices = [f"Ignoring {', '.join(names)}: {reason}." for reason, names in ignored.items()]
+    refusals = [f"rlft does not support {', '.join(names)}: {reason}." for reason, names in refused.items()]
+    return notices, refusals, unknown
+
+
+def _reason(table: Mapping[str, str], name: str, word: str) -> str | None:
+    return next((reason for reason, entries in table.items() if _lists(entries, name, word)), None)
+
+
+def _lists(entries: str, name: str, word: str) -> bool:
+    return any(fnmatchcase(f"{name}={word}" if "=" in entry else name, entry) for entry in entries.split())
+
+
+def _word(value: Any) -> str:
+    """One spelling for `1`, `1.0` and "1.0", and for `True` and "true"."""
+    with suppress(ValueError):
+        return repr(float(str(value))).removesuffix(".0")
+    return str(value).lower()
