@@ -1,8 +1,10 @@
 """Where prompts come from, and how they are rendered."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any, Self
 
 from rlft.arguments.fields import Group, option
 from rlft.errors import UserError
@@ -18,6 +20,13 @@ def text_or_file(value: str | None, flag: str) -> str | None:
         raise UserError(f"{flag} {value}: cannot read it as a UTF-8 text file ({error}).") from None
 
 
+def unreadable(value: str | None, flag: str) -> Iterator[str]:
+    try:
+        text_or_file(value, flag)
+    except UserError as error:
+        yield str(error)
+
+
 def _names_a_file(value: str) -> bool:
     # A sentence may end in ".txt" too, so a value with spaces is a path only if it exists.
     looks_like_one = len(value) < 256 and value.lower().endswith((".txt", ".md"))
@@ -25,7 +34,31 @@ def _names_a_file(value: str) -> bool:
 
 
 @dataclass(frozen=True, kw_only=True)
-class DataArguments(Group):
+class TemplateArguments(Group):
+    """Prompt template"""
+
+    system: str | None = option(None, "System prompt for chats that have none: text, or a .txt or .md file.")
+    use_chat_template: bool = option(True, "Render prompts with the model's chat template, if it has one.")
+    enable_thinking: bool | None = option(None, "Turn a hybrid model's thinking on or off. Default: the template's.")
+    chat_template_kwargs: dict | None = option(None, "More variables for the chat template.")
+
+    @property
+    def variables(self) -> dict[str, Any]:
+        thinking = {} if self.enable_thinking is None else {"enable_thinking": self.enable_thinking}
+        return {**(self.chat_template_kwargs or {}), **thinking}
+
+    def resolved(self) -> Self:
+        """A checkpoint keeps the system prompt itself, since the file may change or stay behind."""
+        with suppress(UserError):  # `problems` reports it
+            return replace(self, system=text_or_file(self.system, "--system"))
+        return self
+
+    def problems(self) -> Iterator[str]:
+        yield from unreadable(self.system, "--system")
+
+
+@dataclass(frozen=True, kw_only=True)
+class DataArguments(TemplateArguments):
     """Data"""
 
     dataset: tuple[str, ...] = option(
@@ -35,10 +68,6 @@ class DataArguments(Group):
     split_dataset_ratio: float = option(0.0, "Share of dataset to hold out instead.", at_least=0, below=1)
     columns: dict | None = option(None, 'Columns to rename, such as {"task": "query", "gold": "solution"}.')
     strict: bool = option(True, "Stop at a row that gives no usable prompt. With false, skip and count such rows.")
-    system: str | None = option(None, "System prompt for rows that have none: text, or a .txt or .md file.")
-    use_chat_template: bool = option(True, "Render prompts with the model's chat template, if it has one.")
-    enable_thinking: bool | None = option(None, "Turn a hybrid model's thinking on or off. Default: the template's.")
-    chat_template_kwargs: dict | None = option(None, "More variables for the chat template.")
     max_length: int | None = option(
         None,
         "The most tokens in a prompt; longer ones are dropped and counted. Default: what the model's context allows.",
@@ -56,7 +85,4 @@ class DataArguments(Group):
         new_names = list((self.columns or {}).values())
         if not all(isinstance(name, str) for name in new_names) or len(set(new_names)) < len(new_names):
             yield f'--columns must give each column its own new name, like {{"task": "query"}}, not {self.columns}.'
-        try:
-            text_or_file(self.system, "--system")
-        except UserError as error:
-            yield str(error)
+        yield from super().problems()

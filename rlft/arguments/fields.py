@@ -35,6 +35,11 @@ class Group:
     A field may be a group itself. The outermost group is a job, and all options in a job share one flat namespace.
     """
 
+    @classmethod
+    def recovered(cls, written: dict[str, Any]) -> dict[str, Any]:
+        """A job's options as written, with any that it takes from a checkpoint. Runs before they are read."""
+        return written
+
     def resolved(self) -> Self:
         """Fill in the defaults that depend on other options. Runs before `problems`, inner groups first."""
         return self

@@ -10,6 +10,7 @@ from typing import Any, TypeVar, get_origin
 from rlft.arguments.fields import REQUIRED, Group, Option, inner_groups, options_of
 from rlft.arguments.swift import current_value, sort_flags
 from rlft.arguments.values import describe_condition, did_you_mean, read_value
+from rlft.console import as_text
 from rlft.errors import UserError
 
 Job = TypeVar("Job", bound=Group)
@@ -18,13 +19,14 @@ Job = TypeVar("Job", bound=Group)
 def notice(line: str) -> None:
     """Tell the user something, once however many processes run."""
     if os.environ.get("RANK", "0") == "0":
-        print(f"Note: {line}", file=sys.stderr)
+        print(as_text(f"Note: {line}"), file=sys.stderr)
 
 
 def parse(job_type: type[Job], *layers: Mapping[str, Any], notify: Callable[[str], None] = notice) -> Job:
     """Build a job from flat options, of which later layers win. Raises one UserError that lists every mistake."""
     options = options_of(job_type)
     written, undeclared, mistakes = _by_name(options, layers)
+    written = job_type.recovered(written)
     notices, refusals, unknown = sort_flags(undeclared)
 
     values = {}

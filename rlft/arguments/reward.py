@@ -5,9 +5,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, fields
 from pathlib import Path
 
-from rlft.arguments.data import text_or_file
+from rlft.arguments.data import unreadable
 from rlft.arguments.fields import Group, option
-from rlft.errors import UserError
 
 # The built-in reward that reads the options with each prefix.
 _READERS = {"cosine_": "cosine", "repetition_": "repetition", "soft_": "soft_overlong", "judge_": "judge"}
@@ -74,10 +73,7 @@ class RewardArguments(Group):
             yield "The soft_overlong reward needs --soft_cache_length: the number of tokens over which it falls to -1."
         if "judge" in self.reward_funcs and not (self.judge_base_url or "").startswith(("http://", "https://")):
             yield "The judge reward needs --judge_base_url, such as http://127.0.0.1:8000/v1."
-        try:
-            text_or_file(self.judge_prompt, "--judge_prompt")
-        except UserError as error:
-            yield str(error)
+        yield from unreadable(self.judge_prompt, "--judge_prompt")
         if not self.external_plugins:  # a plugin may read any option
             yield from self._unread_options()
 

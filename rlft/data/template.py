@@ -6,7 +6,8 @@ from typing import Any
 
 import jinja2
 
-from rlft.arguments.data import DataArguments, text_or_file
+from rlft.arguments.checkpoint import adds_bos
+from rlft.arguments.data import TemplateArguments, text_or_file
 from rlft.data.layouts import BadRow, Chat
 
 logger = logging.getLogger(__name__)
@@ -19,19 +20,16 @@ _LONGEST_TOKEN_CHARS = 256
 class Template:
     """The tokenizer's chat template with the run's variables; for a base model, the texts joined by blank lines."""
 
-    def __init__(self, data: DataArguments, tokenizer: Any) -> None:
+    def __init__(self, data: TemplateArguments, tokenizer: Any) -> None:
         self.tokenizer = tokenizer
         self.system = text_or_file(data.system, "--system")
         self.is_chat = data.use_chat_template and bool(tokenizer.chat_template)
-        self.variables = dict(data.chat_template_kwargs or {})
-        if data.enable_thinking is not None:
-            self.variables["enable_thinking"] = data.enable_thinking
+        self.variables = data.variables
         for name in self.variables:
             if not self.is_chat or name not in str(tokenizer.chat_template):
                 logger.warning("%s has no effect: the prompts are not rendered by a template that reads it.", name)
         # A chat template writes its own BOS. Plain text gets one if the tokenizer would add it.
-        adds_bos = tokenizer.encode("x")[:1] == [tokenizer.bos_token_id]
-        self._bos = [tokenizer.bos_token_id] if adds_bos and not self.is_chat else []
+        self._bos = [tokenizer.bos_token_id] if adds_bos(tokenizer) and not self.is_chat else []
         self._overheads: dict[tuple[str, ...], int] = {}
 
     def render(self, chat: Chat) -> str:
@@ -78,4 +76,4 @@ def _most_bytes(text: str) -> int:
     try:
         return max(len(text.encode()), len(unicodedata.normalize("NFKD", text).encode()))
     except UnicodeEncodeError as error:
-        raise BadRow(f"the text has a broken character, {ascii(text[error.start])}") from None
+        raise BadRow(f"the text has a broken character, {text[error.start]!a}") from None

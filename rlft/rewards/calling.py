@@ -66,7 +66,7 @@ class Signature:
     def of(cls, target: Any, swift_style: bool = False) -> "Signature":
         is_class = inspect.isclass(target)
         call = (
-            target.__call__ if is_class or not isinstance(target, partial) and not inspect.isroutine(target) else target
+            target.__call__ if is_class or (not isinstance(target, partial) and not inspect.isroutine(target)) else target
         )
         parameters = list(inspect.signature(partial(call, None) if is_class else call).parameters.values())
         swift_style = swift_style or issubclass(target if is_class else type(target), ORM)

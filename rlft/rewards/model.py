@@ -12,10 +12,13 @@ _BATCH_TOKENS = 8192
 
 
 class RewardModel:
-    """The first logit for the whole conversation, in the model's own template. The weights load on first use."""
+    """The first logit for the whole conversation, in the model's own template. The weights load on first use.
 
-    def __init__(self, name: str, device: torch.device, trust_remote_code: bool) -> None:
-        self._name, self._device = name, torch.device(device)
+    A dry run loads none, and so gives no scores.
+    """
+
+    def __init__(self, name: str, device: torch.device, trust_remote_code: bool, dry_run: bool = False) -> None:
+        self._name, self._device, self._dry_run = name, torch.device(device), dry_run
         self._source = {"trust_remote_code": trust_remote_code}
         try:
             self._config = AutoConfig.from_pretrained(name, **self._source)
@@ -49,7 +52,7 @@ class RewardModel:
         report("were too long for the model, and got no score", [i for i, x in enumerate(encoded) if len(x) > limit])
         todo = sorted((i for i, ids in enumerate(encoded) if len(ids) <= limit), key=lambda i: -len(encoded[i]))
         scores: list[float | None] = [None] * len(encoded)
-        while todo:
+        while todo and not self._dry_run:
             # The model finds each row's end by its pad token. Without one it takes rows singly.
             width = len(encoded[todo[0]])
             count = 1 if config.pad_token_id is None else max(1, _BATCH_TOKENS // width)

@@ -156,7 +156,7 @@ class Rewards:
         for name in reward.reward_model:
             from rlft.rewards.model import RewardModel  # imports torch
 
-            model = RewardModel(name, device, args.model.trust_remote_code)
+            model = RewardModel(name, device, args.model.trust_remote_code, getattr(args, "dry_run", False))
             self._rewards.append(_Reward(name, model, options, by_name=False, is_ours=True))
         names = [each.name for each in self._rewards]
         self.names = [f"{name}_{i + 1}" if name in names[:i] else name for i, name in enumerate(names)]

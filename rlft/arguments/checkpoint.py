@@ -1,0 +1,89 @@
+"""Recovers from a checkpoint how its model was prompted, for the commands that use a trained model."""
+
+import json
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from rlft.arguments.data import TemplateArguments
+from rlft.errors import UserError
+
+# trust_remote_code is not among these: a checkpoint never decides to run code.
+PROMPTING = ("system", "use_chat_template", "enable_thinking", "chat_template_kwargs", "stop_words")
+_PLAIN_TEXT = "{{ messages | map(attribute='content') | join('\\n\\n') }}"
+
+
+def recover(written: Mapping[str, Any], names: Iterable[str] = PROMPTING) -> dict[str, Any]:
+    """The options as written, over those of `names` that the checkpoint in --adapters or --model was trained with.
+
+    Either flag takes a checkpoint or a run's folder. In the result, `model` has whole weights and `adapters` a LoRA.
+    """
+    options = dict(written)
+    adapters = options.get("adapters") or []
+    adapters = [adapters] if isinstance(adapters, str | Path) else list(adapters)
+    model = options.get("model")
+    model = model[0] if isinstance(model, list | tuple) and len(model) == 1 else model
+    given = adapters[0] if adapters else model
+    if len(adapters) > 1 or not isinstance(given, str | Path):
+        return options  # the usual checks say what is wrong
+
+    folder = _checkpoint_folder(Path(given).expanduser())
+    saved = _read_json(folder / "args.json")
+    recovered = {name: saved[name] for name in names if saved.get(name) is not None}
+    if (folder / "adapter_config.json").is_file():
+        if not (adapters and model):
+            base = _read_json(folder / "adapter_config.json").get("base_model_name_or_path")
+            options["model"] = saved.get("model") or base
+            recovered["model_revision"] = saved.get("model_revision")
+        options["adapters"] = [str(folder)]
+    elif (folder / "config.json").is_file():
+        if adapters and model:
+            raise UserError(f"{given} is a whole model, not an adapter. Give it as --model, without --adapters.")
+        options |= {"model": str(folder), "adapters": []}
+    elif adapters and not model:
+        raise UserError(f"--adapters {given}: no checkpoint is there. For an adapter on the hub, also give --model.")
+    return {name: value for name, value in recovered.items() if value is not None} | options
+
+
+def _checkpoint_folder(path: Path) -> Path:
+    if (path / "last").is_dir():
+        return path / "last"
+    runs = sorted(path.glob("v*/last"), key=lambda link: link.lstat().st_mtime)
+    if runs and not (path / "config.json").exists():
+        raise UserError(f"{path} holds one folder per run. Name a run; the latest is {runs[-1].parent}.")
+    return path
+
+
+def _read_json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_text(encoding="utf-8")) if path.is_file() else {}
+    except (OSError, ValueError) as error:
+        raise UserError(f"Cannot read {path}: {error}") from None
+    if not isinstance(content, dict):
+        raise UserError(f"Cannot read {path}: it holds no JSON object.")
+    return content
+
+
+def serving_template(tokenizer: Any, data: TemplateArguments) -> str:
+    """A chat template with which any server prompts the model as in training. A request can still override it."""
+    if data.use_chat_template and tokenizer.chat_template:
+        template = tokenizer.get_chat_template()
+    else:
+        template = "{{ bos_token }}" * adds_bos(tokenizer) + _PLAIN_TEXT
+    # Jinja reads Python's literals, so repr() keeps the user's text from being taken as template code.
+    defaults = [
+        f"{{% if {name} is not defined %}}{{% set {name} = {value!r} %}}{{% endif %}}"
+        for name, value in data.variables.items()
+        if name.isidentifier()
+    ]
+    if data.system:
+        system = [{"role": "system", "content": data.system}]
+        defaults.append(
+            f"{{% if messages[0].role != 'system' %}}{{% set messages = {system!r} + messages %}}{{% endif %}}"
+        )
+    # The empty expression keeps trim_blocks from eating a newline that begins the template.
+    return "".join(defaults) + "{{ '' }}" * template.startswith("\n") + template
+
+
+def adds_bos(tokenizer: Any) -> bool:
+    return tokenizer.encode("x")[:1] == [tokenizer.bos_token_id]

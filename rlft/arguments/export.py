@@ -1,0 +1,44 @@
+"""The options of `rlft export`."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Self
+
+from rlft.arguments.checkpoint import PROMPTING, recover
+from rlft.arguments.data import TemplateArguments
+from rlft.arguments.fields import Group, option
+from rlft.arguments.model import ModelArguments
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExportArguments(Group):
+    """Export"""
+
+    merge_lora: bool = option(True, "Merge the adapter into the model's weights.")
+    output_dir: str | None = option(None, "Folder for the result. Default: the checkpoint's, with -merged added.")
+    exist_ok: bool = option(False, "Allow output_dir to hold files already, and overwrite them.")
+    stop_words: tuple[str, ...] = option((), "Texts that end a reply, recorded for `rlft infer`.")
+
+    model: ModelArguments
+    template: TemplateArguments
+
+    @classmethod
+    def recovered(cls, written: dict[str, Any]) -> dict[str, Any]:
+        return recover(written, (*PROMPTING, "torch_dtype"))
+
+    def resolved(self) -> Self:
+        source = Path([*self.model.adapters, self.model.model][0])
+        folder = source.resolve() if source.is_symlink() or not source.name else source  # `last` moves on
+        return replace(self, output_dir=self.output_dir or f"{folder if folder.exists() else folder.name}-merged")
+
+    def problems(self) -> Iterator[str]:
+        target = Path(str(self.output_dir)).expanduser()
+        if self.model.adapters and not self.merge_lora:
+            yield "With --merge_lora false there is nothing to do: peft and vLLM load the checkpoint as it is."
+        if self.model.quant_method:
+            yield "An export is not quantised, so leave out --quant_method. A QLoRA adapter merges into the whole model."
+        if any(Path(source).resolve() == target.resolve() for source in (self.model.model, *self.model.adapters)):
+            yield f"--output_dir {target} is what is being exported. Choose another folder."
+        elif target.is_file() or (target.is_dir() and any(target.iterdir()) and not self.exist_ok):
+            yield f"{target} exists. Choose another --output_dir, or overwrite a folder with --exist_ok true."

@@ -1,0 +1,166 @@
+"""`--dry_run true`: what a run would see and do, without loading the weights."""
+
+import math
+import time
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from transformers import AutoModelForCausalLM
+
+from rlft.console import as_text
+from rlft.data import Prompt, PromptSet
+from rlft.model.loading import choose_dtype
+from rlft.model.lora import make_trainable
+from rlft.model.memory import GIB, LOSS_WORKSPACE, ActivationCost, optimizer_bytes
+from rlft.pipelines.prepare import Prepared
+from rlft.rewards import Sample
+from rlft.rewards.answers import gold_answers
+
+_MEASURED_ROWS = 1000
+_TRIED_ROWS = 4
+_SHOWN_CHARS = 2000
+_WRONG_REPLY = "I do not know."
+
+
+def run(job: Prepared) -> None:
+    lengths = _lengths(job.prompts)
+    sections = {
+        "Prompt": _prompt(job),
+        "Data": _data(job, lengths),
+        "Rewards": _rewards(job),
+        "Plan": _plan(job),
+        "Memory per device, estimated": _memory(job, lengths),
+    }
+    for title, lines in sections.items():
+        print(title, flush=True)
+        for line in lines:
+            print("  " + as_text(line).replace("\n", "\n  "), flush=True)
+        print()
+    print("The dry run passed. Leave out --dry_run to train.")
+
+
+def _spread(prompts: PromptSet, count: int) -> list[Prompt]:
+    return [prompts[i] for i in np.linspace(0, len(prompts) - 1, min(count, len(prompts)), dtype=int)]
+
+
+def _lengths(prompts: PromptSet) -> list[int]:
+    return [len(prompt.token_ids) for prompt in _spread(prompts, _MEASURED_ROWS)]
+
+
+def _shortened(text: str, limit: int) -> str:
+    return text if len(text) <= limit else f"{text[: limit // 2]} [...] {text[-limit // 2 :]}"
+
+
+def _prompt(job: Prepared) -> Iterator[str]:
+    prompt = job.prompts[0]
+    yield f"{prompt.source}, as the model sees it ({len(prompt.token_ids)} tokens):"
+    yield "| " + _shortened(job.tokenizer.decode(list(prompt.token_ids)), _SHOWN_CHARS).replace("\n", "\n| ")
+    yield "Columns, as rewards get them:"
+    for name, value in prompt.columns.items():
+        yield f"  {name}: {_shortened(repr(value), 160)}"
+    if golds := gold_answers(prompt.reference):
+        yield f"Gold answer: {_shortened(' or '.join(repr(gold.text) for gold in golds), 160)}"
+
+
+def _data(job: Prepared, lengths: list[int]) -> Iterator[str]:
+    dropped = job.prompts.dropped + (job.held_out.dropped if job.held_out else 0)
+    yield (
+        f"{len(job.prompts):,} prompts to train on, {len(job.held_out or ()):,} held out, "
+        f"{dropped:,} dropped for having more than {job.max_prompt_length:,} tokens"
+    )
+    low, middle, high, top = np.percentile(lengths, [0, 50, 95, 100])
+    sampled = f" (of {len(lengths):,} evenly spaced rows)" if len(lengths) < len(job.prompts) else ""
+    yield f"Prompt tokens{sampled}: min {low:.0f}, median {middle:.0f}, 95% {high:.0f}, max {top:.0f}"
+
+
+def _made_up_replies(prompt: Prompt) -> dict[str, str]:
+    golds = gold_answers(prompt.reference)
+    if not golds:
+        return {"the question again": prompt.messages[-1]["content"], "a wrong reply": _WRONG_REPLY}
+    return {
+        "the gold answer": golds[0].text,
+        "the same in tags": f"<think>Let me see.</think> <answer>{golds[0].text}</answer>",
+        "a wrong reply": _WRONG_REPLY,
+    }
+
+
+def _rewards(job: Prepared) -> Iterator[str]:
+    trials = [(p, *reply) for p in _spread(job.prompts, _TRIED_ROWS) for reply in _made_up_replies(p).items()]
+    samples = [Sample(p, job.tokenizer.encode(text, add_special_tokens=False), text, "stop") for p, _, text in trials]
+    start = time.monotonic()
+    scores = job.rewards.score(samples, 0, job.schedule.total_steps)
+    yield f"{len(samples)} made-up replies to real rows, scored in {time.monotonic() - start:.2f} s:"
+    table = [
+        ["row", "reply", *job.rewards.names],
+        ["", "(weight)", *(f"({weight:g})" for weight in job.rewards.weights)],
+        *(
+            [prompt.source.rpartition("/")[2], kind, *("none" if score is None else f"{score:.3g}" for score in row)]
+            for (prompt, kind, _), row in zip(trials, scores, strict=True)
+        ),
+    ]
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    for cells in table:
+        yield "  ".join(cell.ljust(width) for cell, width in zip(cells, widths, strict=True)).rstrip()
+    functions = len(job.args.reward.reward_funcs)
+    for name, column in zip(job.rewards.names[:functions], zip(*scores, strict=True), strict=False):
+        if len(set(column)) == 1:
+            yield f"{name} gave all of these the same value. It only teaches if real replies get different ones."
+    if job.args.reward.reward_model:
+        yield "Reward models are not loaded in a dry run."
+
+
+def _plan(job: Prepared) -> Iterator[str]:
+    args, batch, schedule = job.args, job.args.batch, job.schedule
+    group = args.grpo.num_generations
+    yield (
+        f"A step trains on {batch.step_rows / group:g} prompt(s) x {group} = {batch.step_rows} completions: "
+        f"{batch.device_rows} per device x {batch.world_size} device(s) x {batch.accumulation} micro-batch(es)"
+    )
+    yield (
+        f"A rollout samples {batch.prompts_per_rollout} prompt(s) x {group} = {batch.rollout_rows} completions of up "
+        f"to {args.sampling.max_completion_length:,} tokens, each trained on {args.grpo.num_iterations} time(s)"
+    )
+    yield f"{schedule.total_steps:,} steps, which is {schedule.total_steps / schedule.steps_per_epoch:.3g} epoch(s)"
+
+
+def _memory(job: Prepared, lengths: list[int]) -> Iterator[str]:
+    args, config = job.args, job.config.get_text_config()
+    dtype = choose_dtype(args.model, job.config, job.device)
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(job.config, trust_remote_code=args.model.trust_remote_code)
+        total = model.num_parameters()
+        embeddings = {
+            p for layer in (model.get_input_embeddings(), model.get_output_embeddings()) for p in layer.parameters()
+        }
+        quantised = total - sum(p.numel() for p in embeddings) if args.model.quant_method else 0
+        model = make_trainable(model.requires_grad_(False), args.tuner, seed=0)
+    trained = sum(p.numel() for p in model.parameters() if p.requires_grad)
+    weights = (total - quantised) * dtype.itemsize + quantised * args.model.quant_bits / 8
+    is_full = args.tuner.tuner_type == "full"
+    longest = max(lengths) + args.sampling.max_completion_length
+    cost = ActivationCost.of(job.config, dtype, fused=job.device.type == "cuda")
+    parts = {
+        f"{total:,} weights in {str(dtype).removeprefix('torch.')}": weights,
+        f"gradients and optimizer for {trained:,} of them": optimizer_bytes(trained, dtype),
+        "a reference model": weights if args.objective.beta and (is_full or args.grpo.ref_model) else 0,
+        f"activations of one row of {longest:,} tokens, recomputed": longest * cost.checkpointed,
+        "the loss's workspace": min(LOSS_WORKSPACE, longest * config.vocab_size * 8),
+        "vLLM's copy of the weights": weights if args.engine.mode == "colocate" else 0,
+    }
+    for name, size in [*parts.items(), ("at least, in all", sum(parts.values()))]:
+        if size:
+            yield f"{size / GIB:7.2f} GiB  {name}"
+    if args.engine.mode != "server":
+        cache = math.ceil(args.batch.rollout_rows / args.batch.world_size) * longest * _cache_values(config)
+        yield f"{cache * dtype.itemsize / GIB:7.2f} GiB  more to sample a whole rollout at once; less works, but slower"
+    if job.device.type == "cuda":
+        yield f"{torch.cuda.mem_get_info(job.device)[0] / GIB:7.2f} GiB  free on {torch.cuda.get_device_name(job.device)}"
+
+
+def _cache_values(config: Any) -> int:
+    """Keys and values per token."""
+    heads = getattr(config, "num_attention_heads", 1)
+    head_size = getattr(config, "head_dim", None) or config.hidden_size // heads
+    return 2 * config.num_hidden_layers * (getattr(config, "num_key_value_heads", None) or heads) * head_size
