@@ -11,6 +11,7 @@ from typer.core import TyperCommand
 
 from rlft.arguments.parsing import notice, parse
 from rlft.arguments.world import processes_to_launch
+from rlft.console import as_text
 from rlft.errors import RunError, UserError
 
 from .flags import split_flags
@@ -85,5 +86,5 @@ def main(words: Sequence[str] | None = None) -> None:
     try:
         app(words, prog_name="rlft")
     except (UserError, RunError) as error:
-        print(f"Error: {error}", file=sys.stderr)
+        print(as_text(f"Error: {error}"), file=sys.stderr)
         sys.exit(2 if isinstance(error, UserError) else 1)
