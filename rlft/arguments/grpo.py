@@ -1,5 +1,6 @@
 """How completions are sampled, reused and compared with a reference."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from rlft.arguments.fields import Group, option
@@ -23,11 +24,21 @@ class GRPOArguments(Group):
     max_resample_times: int = option(
         3, "The most extra batches drawn to replace them.", at_least=1, only_if={"dynamic_sample": (True,)}
     )
+    async_generate: bool = option(
+        False, "Sample the next batch during the update, with weights one batch old. Needs vLLM or LMDeploy."
+    )
+    max_logprob_gap: float = option(
+        0.5, "Stop if the engine's and the trainer's log-probs differ by more than this on average.", above=0
+    )
     ref_model: str | None = option(None, "Reference model of the KL term. Default: the policy that the run began with.")
     ref_adapters: tuple[str, ...] = option((), "A LoRA adapter that is part of the reference.")
     sync_ref_model: bool = option(False, "Move the reference toward the policy at intervals.")
     ref_model_sync_steps: int = option(512, "Steps between those moves.", at_least=1, only_if=SYNC)
     ref_model_mixup_alpha: float = option(0.6, "The policy's share in each move.", at_least=0, at_most=1, only_if=SYNC)
+
+    def problems(self) -> Iterator[str]:
+        if len(self.ref_adapters) > 1:
+            yield f"--ref_adapters takes one adapter, not {len(self.ref_adapters)}."
 
 
 @dataclass(frozen=True, kw_only=True)

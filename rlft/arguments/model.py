@@ -1,8 +1,10 @@
 """Which model is trained, and which of its weights."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import dataclass, replace
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Literal, Self
 
 from rlft.arguments.fields import REQUIRED, Group, option
 
@@ -16,7 +18,7 @@ class ModelArguments(Group):
     model: str = option(REQUIRED, "Hugging Face model id or folder.")
     model_revision: str | None = option(None, "Branch, tag or commit of a hub model.")
     torch_dtype: Literal["bfloat16", "float16", "float32"] | None = option(
-        None, "Precision of the weights. Default: the model's."
+        None, "Precision of the weights. Default: the model's on a GPU, float32 on a CPU."
     )
     trust_remote_code: bool = option(False, "Allow the model's repository to run its own Python code.")
     adapters: tuple[str, ...] = option((), "A LoRA adapter from earlier training to start from.")
@@ -24,7 +26,14 @@ class ModelArguments(Group):
     quant_bits: Literal[4, 8] = option(4, "Bits per quantised weight.", only_if={"quant_method": ("bnb",)})
     bnb_4bit_quant_type: Literal["nf4", "fp4"] = option("nf4", "The 4-bit format.", only_if={"quant_method": ("bnb",)})
 
+    def resolved(self) -> Self:
+        """An adapter's checkpoint names its base model, which must be found from any working directory."""
+        folder = Path(self.model).expanduser()
+        return replace(self, model=str(folder.resolve())) if folder.is_dir() else self
+
     def problems(self) -> Iterator[str]:
+        if self.quant_method and not find_spec("bitsandbytes"):
+            yield f"--quant_method {self.quant_method} needs bitsandbytes. Run: pip install bitsandbytes"
         if len(self.adapters) > 1:
             yield f"--adapters takes one adapter, not {len(self.adapters)}. Merge the others with `rlft export` first."
 

@@ -2,6 +2,7 @@
 
 import math
 
+import torch
 from torch import Tensor
 
 from rlft.arguments.objective import ObjectiveArguments
@@ -17,7 +18,14 @@ def policy_loss(
     """The weighted sum of the losses of the tokens with states `hidden` [N, H]. Metrics are sums over them too."""
     terms = PolicyTerms(inputs, objective)
     loss = TokenLoss(terms, inputs.lengths if terms.needs_whole_rows else None, inputs.entropy_weight != 0)
-    return fused_loss(hidden, head, inputs.targets, temperature, loss)
+    if not (objective.use_liger_loss and len(hidden)):
+        return fused_loss(hidden, head, inputs.targets, temperature, loss)
+
+    from rlft.loss.liger import liger_loss  # Liger is only installed on Linux
+
+    with torch.no_grad():
+        output = fused_loss(hidden, head, inputs.targets, temperature, loss)
+    return output._replace(loss=liger_loss(hidden, head, terms, output.logprobs, temperature))
 
 
 def row_weights(
@@ -50,4 +58,5 @@ def high_entropy_mask(entropy: Tensor, top_quantile: float) -> Tensor:
         return entropy.bool()
     # No value lies between the two that are interpolated, so the upper one is the threshold.
     rank = math.ceil((1 - top_quantile) * (len(entropy) - 1) - 1e-6)
-    return entropy >= entropy.sort().values[rank]
+    # A group's first tokens tie, and rounding, which varies with the layout, must not part them.
+    return entropy >= entropy.sort().values[rank] - 1e-5

@@ -7,9 +7,7 @@ from collections.abc import Iterator
 from itertools import chain, groupby
 
 import torch
-from peft import PeftModel
 from peft.tuners.lora import LoraLayer
-from peft.utils import ModulesToSaveWrapper
 from peft.utils.integrations import dequantize_module_weight
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
@@ -18,8 +16,7 @@ from transformers import PreTrainedModel
 from transformers.core_model_loading import revert_weight_conversion
 
 from rlft.errors import UserError
-
-ADAPTER = "default"
+from rlft.model.lora import TRAINED, causal_lm, lora_layers
 
 
 def whole(tensor: Tensor) -> Tensor:
@@ -32,57 +29,54 @@ def whole(tensor: Tensor) -> Tensor:
 @torch.no_grad()
 def merged_weight(layer: nn.Module, name: str = "weight") -> Tensor:
     """A layer's dequantised weight plus the trained adapter. Without either it is the live tensor: only read it."""
-    if isinstance(layer, ModulesToSaveWrapper):
-        trained = ADAPTER in layer.modules_to_save
-        return merged_weight(layer.modules_to_save[ADAPTER] if trained else layer.original_module, name)
     if not isinstance(layer, LoraLayer):
         return whole(dequantize_module_weight(layer) if name == "weight" else getattr(layer, name))
     weight = merged_weight(layer.base_layer, name)
-    if not is_adapted(layer) or name != getattr(layer, "parameter_name", "weight"):
+    if not _is_adapted(layer) or name != getattr(layer, "parameter_name", "weight"):
         return weight
-    if ADAPTER in layer.lora_variant or layer.lora_bias.get(ADAPTER):
+    if not _is_plain(layer):
         raise UserError("Only plain LoRA can be merged, and this adapter uses DoRA, a bias or another variant.")
     delta = functional_call(_Delta(layer), {f"layer.{key}": whole(factor) for key, factor in _factors(layer)})
     return delta.to(weight.device).add_(weight).to(weight.dtype)
 
 
-def policy_weights(model: nn.Module, adapted_only: bool = False) -> Iterator[tuple[str, Tensor]]:
-    """Yield (checkpoint name, whole tensor) with LoRA merged, holding one attention or MLP block at a time.
+def policy_weights(model: nn.Module, merge: bool = True) -> Iterator[tuple[str, Tensor]]:
+    """Yield (checkpoint name, whole tensor), holding one attention or MLP block at a time.
 
-    A tied head is left out, unless `breaks_tie`. `adapted_only` keeps the blocks that the adapter changes.
+    A tied head is left out, unless the merge `breaks_tie`. With `merge` false, the adapter is left out.
     """
-    base = _base(model)
+    base = causal_lm(model)
     slots = _slots(base, "")
-    if _is_tied(base) and not breaks_tie(model):
-        slots = (slot for slot in slots if slot[1:] != (base.get_output_embeddings(), "weight"))
+    if _is_tied(base) and not (merge and breaks_tie(model)):
+        head = (base.get_output_embeddings(), "weight")
+        slots = (slot for slot in slots if slot[1:] != head)
     # transformers fuses and renames some tensors when it loads them, MoE experts above all, always within a block.
-    for _, group in groupby(slots, key=lambda slot: slot[0].rsplit(".", 2)[0]):
-        block = list(group)
-        if not adapted_only or any(is_adapted(layer) for _, layer, _ in block):
-            tensors = {key: merged_weight(layer, name) for key, layer, name in block}
-            yield from revert_weight_conversion(base, tensors).items()
+    for _, block in groupby(slots, key=lambda slot: slot[0].rsplit(".", 2)[0]):
+        tensors = {key: merged_weight(layer if merge else _unwrapped(layer), name) for key, layer, name in block}
+        yield from revert_weight_conversion(base, tensors).items()
 
 
 def adapter_weights(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
     """Yield the trained LoRA factors under PEFT's checkpoint names, with each layer's scale folded into B."""
     for path, layer in model.named_modules():
-        if isinstance(layer, LoraLayer):
+        if _is_adapted(layer):
             for key, factor in _factors(layer):
-                scale = layer.scaling[ADAPTER] if "_B." in key else 1.0
-                yield f"{path}.{key.replace(f'.{ADAPTER}', '')}", whole(factor) * scale
+                scale = layer.scaling[TRAINED] if "_B." in key else 1.0
+                yield f"{path}.{key.replace(f'.{TRAINED}', '')}", whole(factor) * scale
 
 
-def is_adapted(layer: nn.Module) -> bool:
-    """Whether the trained adapter changes this very layer."""
-    if isinstance(layer, ModulesToSaveWrapper):
-        return ADAPTER in layer.modules_to_save
-    return isinstance(layer, LoraLayer) and ADAPTER in layer.r
+def linear_adapter_rank(model: nn.Module) -> int:
+    """The trained adapter's largest rank, if it is plain LoRA on the decoder's linear layers, and otherwise 0."""
+    layers = list(filter(_is_adapted, lora_layers(model)))
+    head = causal_lm(model).get_output_embeddings()
+    fits = all(isinstance(_unwrapped(layer), nn.Linear) and layer is not head and _is_plain(layer) for layer in layers)
+    return max((layer.r[TRAINED] for layer in layers), default=0) if fits else 0
 
 
 def breaks_tie(model: nn.Module) -> bool:
     """Whether the head and the embedding share a weight, but differ once the adapter is merged."""
-    base = _base(model)
-    return _is_tied(base) and (is_adapted(base.get_input_embeddings()) or is_adapted(base.get_output_embeddings()))
+    base = causal_lm(model)
+    return _is_tied(base) and (_is_adapted(base.get_input_embeddings()) or _is_adapted(base.get_output_embeddings()))
 
 
 class _Delta(nn.Module):
@@ -93,12 +87,12 @@ class _Delta(nn.Module):
         self.layer = layer
 
     def forward(self) -> Tensor:
-        return self.layer.get_delta_weight(ADAPTER)
+        return self.layer.get_delta_weight(TRAINED)
 
 
 def _factors(layer: nn.Module) -> Iterator[tuple[str, Tensor]]:
     for key, factor in layer.named_parameters():
-        if key.startswith("lora_") and key.split(".")[1] == ADAPTER:
+        if key.startswith("lora_") and key.split(".")[1] == TRAINED:
             yield key, factor
 
 
@@ -112,14 +106,16 @@ def _slots(module: nn.Module, prefix: str) -> Iterator[tuple[str, nn.Module, str
         yield from _slots(child, f"{prefix}{name}.")
 
 
+def _is_adapted(layer: nn.Module) -> bool:
+    return isinstance(layer, LoraLayer) and TRAINED in layer.r
+
+
+def _is_plain(layer: LoraLayer) -> bool:
+    return TRAINED not in layer.lora_variant and not layer.lora_bias.get(TRAINED)
+
+
 def _unwrapped(layer: nn.Module) -> nn.Module:
-    if isinstance(layer, ModulesToSaveWrapper):
-        return layer.original_module
     return layer.get_base_layer() if isinstance(layer, LoraLayer) else layer
-
-
-def _base(model: nn.Module) -> PreTrainedModel:
-    return model.get_base_model() if isinstance(model, PeftModel) else model
 
 
 def _is_tied(base: PreTrainedModel) -> bool:

@@ -1,48 +1,21 @@
 """Make room on the GPU while a colocated engine samples."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 
 import torch
-from torch import Tensor, nn
-from torch.distributed.tensor import DTensor
+from torch import nn
 
 from rlft.arguments.engine import EngineArguments
+from rlft.rollout.parking import parked
 
 
-@contextmanager
-def offloaded(args: EngineArguments, model: nn.Module, optimizer: torch.optim.Optimizer) -> Iterator[None]:
-    """Inside this block, the tensors that `offload_model` and `offload_optimizer` name must not be read."""
-    tensors: list[Tensor] = []
-    if args.mode == "colocate" and args.offload_model:
-        tensors += model.parameters()
-    if args.mode == "colocate" and args.offload_optimizer:
-        weights = set(model.parameters())
-        tensors += [master for group in optimizer.param_groups for master in group["params"] if master not in weights]
-        tensors += [value for state in optimizer.state.values() for value in state.values() if torch.is_tensor(value)]
-    with parked([tensor for tensor in map(_local, tensors) if not tensor.is_cpu]):
-        yield
+def offloaded(args: EngineArguments, model: nn.Module, optimizer: torch.optim.Optimizer) -> AbstractContextManager:
+    """With `offload_optimizer`, the moments and master weights are on the host inside this block.
 
-
-@contextmanager
-def parked(tensors: list[Tensor]) -> Iterator[None]:
-    """Free these tensors' memory for a while, keeping their values on the host.
-
-    Only storages shrink and grow, so ties, views, and the references that DDP and FSDP2 hold all stay valid.
+    The engine sees to `offload_model` itself, because it reads the model when it wakes.
     """
-    storages = {storage.data_ptr(): storage for storage in map(Tensor.untyped_storage, tensors) if storage.resizable()}
-    copies = []
-    try:
-        for storage in storages.values():
-            copy = torch.empty(storage.nbytes(), dtype=torch.uint8, pin_memory=storage.is_cuda).untyped_storage()
-            copies.append((storage, copy.copy_(storage)))
-            storage.resize_(0)
-        yield
-    finally:
-        for storage, copy in copies:
-            storage.resize_(copy.nbytes())
-            storage.copy_(copy)
-
-
-def _local(tensor: Tensor) -> Tensor:
-    return tensor.detach().to_local() if isinstance(tensor, DTensor) else tensor
+    if args.mode != "colocate" or not args.offload_optimizer:
+        return parked([])
+    masters = [master for group in optimizer.param_groups for master in group["params"]]
+    moments = [value for state in optimizer.state.values() for value in state.values() if torch.is_tensor(value)]
+    return parked(masters + moments, keep=model.parameters())  # an fp32 weight is its own master

@@ -1,0 +1,104 @@
+"""Load a model, its tokenizer and its stop tokens, from the hub or a folder."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import torch
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoTokenizer,
+    BitsAndBytesConfig,
+    GenerationConfig,
+    PreTrainedConfig,
+    PreTrainedModel,
+    PreTrainedTokenizerBase,
+)
+
+from rlft.arguments.model import ModelArguments
+from rlft.errors import UserError
+from rlft.model.lora import attach_adapter
+
+
+def find_device() -> torch.device:
+    """This process's GPU, or the CPU."""
+    if not torch.cuda.is_available():
+        return torch.device("cpu")
+    index = int(os.environ.get("LOCAL_RANK", 0))
+    if index >= torch.cuda.device_count():
+        raise UserError(
+            f"Process {index} has no GPU: this machine shows {torch.cuda.device_count()}. "
+            "Lower NPROC_PER_NODE or widen CUDA_VISIBLE_DEVICES."
+        )
+    torch.cuda.set_device(index)
+    return torch.device("cuda", index)
+
+
+@contextmanager
+def _source(args: ModelArguments, part: str) -> Iterator[dict[str, Any]]:
+    try:
+        yield {"revision": args.model_revision, "trust_remote_code": args.trust_remote_code}
+    except (OSError, ValueError) as error:
+        cause = str(error).strip().split("\n")[0]
+        raise UserError(
+            f"Cannot load the {part} of {args.model!r}: {cause}\nGive a Hugging Face id or a causal language model's folder."
+        ) from error
+
+
+def load_config(args: ModelArguments) -> PreTrainedConfig:
+    with _source(args, "config") as source:
+        return AutoConfig.from_pretrained(args.model, **source)
+
+
+def load_tokenizer(args: ModelArguments) -> PreTrainedTokenizerBase:
+    with _source(args, "tokenizer") as source:
+        return AutoTokenizer.from_pretrained(args.model, **source)
+
+
+def stop_token_ids(args: ModelArguments, tokenizer: PreTrainedTokenizerBase) -> tuple[int, ...]:
+    """Every end token that the tokenizer, the config or the generation config declares."""
+    declared = [tokenizer.eos_token_id, getattr(load_config(args).get_text_config(), "eos_token_id", None)]
+    with suppress(OSError):  # a model need not have a generation config
+        declared.append(GenerationConfig.from_pretrained(args.model, revision=args.model_revision).eos_token_id)
+    ids = {i for entry in declared for i in (entry if isinstance(entry, list) else [entry])}
+    return tuple(sorted(ids - {None}))
+
+
+def choose_dtype(args: ModelArguments, config: PreTrainedConfig, device: torch.device) -> torch.dtype:
+    if args.torch_dtype:
+        return getattr(torch, args.torch_dtype)
+    # Most CPUs emulate half precision, many times slower than float32.
+    return torch.float32 if device.type == "cpu" else config.dtype or torch.float32
+
+
+def load_model(args: ModelArguments, device: torch.device) -> PreTrainedModel:
+    """The frozen model on `device` with `--adapters` attached, in eval mode: dropout is never on."""
+    config = load_config(args)
+    dtype = choose_dtype(args, config, device)
+    options: dict[str, Any] = {"dtype": dtype, "device_map": {"": device}}
+    if getattr(config.get_text_config(), "attn_logit_softcapping", None):
+        options["attn_implementation"] = "eager"  # SDPA drops the cap without a word
+    if args.quant_method:
+        options["quantization_config"] = BitsAndBytesConfig(
+            load_in_4bit=args.quant_bits == 4,
+            load_in_8bit=args.quant_bits == 8,
+            bnb_4bit_quant_type=args.bnb_4bit_quant_type,
+            bnb_4bit_compute_dtype=dtype,
+            bnb_4bit_use_double_quant=True,
+        )
+    with _source(args, "weights") as source:
+        model, report = AutoModelForCausalLM.from_pretrained(args.model, output_loading_info=True, **source, **options)
+    if missing := sorted(report["missing_keys"]):
+        raise UserError(
+            f"{args.model!r} lacks {len(missing)} weights of a causal language model, such as {missing[0]}. "
+            "They would start as noise: give a complete model."
+        )
+    for module in model.modules():
+        # In eval mode bitsandbytes would repack 4-bit weights on a CPU into a form that passes no gradient back.
+        if hasattr(module, "support_avx512bf16_for_cpu"):
+            module.support_avx512bf16_for_cpu = False
+    for adapter in args.adapters:
+        model = attach_adapter(model, adapter)
+    return model.requires_grad_(False).eval()

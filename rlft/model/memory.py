@@ -1,0 +1,44 @@
+"""Estimate the memory that training needs, from a model's config."""
+
+from dataclasses import dataclass
+
+import psutil
+import torch
+from transformers import PreTrainedConfig
+
+GIB = 2**30
+LOSS_WORKSPACE = 3 * GIB // 2
+
+
+@dataclass(frozen=True)
+class ActivationCost:
+    """Bytes that a pass keeps per token for its backward pass."""
+
+    plain: int
+    checkpointed: int
+
+    @classmethod
+    def of(cls, config: PreTrainedConfig, dtype: torch.dtype, fused: bool) -> "ActivationCost":
+        config = config.get_text_config()
+        hidden, layers = config.hidden_size, config.num_hidden_layers
+        inner = getattr(config, "intermediate_size", None) or 4 * hidden
+        if experts := getattr(config, "num_experts_per_tok", None):
+            inner = experts * (getattr(config, "moe_intermediate_size", inner) + hidden)
+        inner = max(inner) if isinstance(inner, list) else inner
+        layer = (8 * hidden + 3 * inner if fused else 14 * hidden + 4 * inner) * dtype.itemsize
+        # The backward pass of one layer holds about as much again as its forward kept.
+        return cls(plain=(layers + 1) * layer, checkpointed=layers * hidden * dtype.itemsize + 2 * layer)
+
+
+def optimizer_bytes(trained_parameters: int, dtype: torch.dtype) -> int:
+    """An fp32 gradient and two moments, and an fp32 master copy of half-precision weights."""
+    return trained_parameters * (12 if dtype == torch.float32 else 16)
+
+
+def free_bytes(device: torch.device) -> int:
+    """What this process can still allocate. On a CPU a fixed share, so that passes, and so roundings, repeat."""
+    if device.type != "cuda":
+        return psutil.virtual_memory().total // 4
+    free, total = torch.cuda.mem_get_info(device)
+    allowed = int(total * torch.cuda.get_per_process_memory_fraction(device))
+    return min(free + torch.cuda.memory_reserved(device), allowed) - torch.cuda.memory_allocated(device)

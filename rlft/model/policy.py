@@ -1,0 +1,126 @@
+"""A language model as the trainer sees it: rows of tokens in, log-probs or gradients out."""
+
+import logging
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.attention import sdpa_kernel
+
+from rlft.arguments.optimization import PerformanceArguments
+from rlft.errors import UserError
+from rlft.loss import Head, LossOutput, score_tokens
+from rlft.model.attention import PACKABLE, PACKED_ATTENTION, SDPA_KERNELS
+from rlft.model.head import find_output_layer
+from rlft.model.layers import FUSABLE, checkpointed_layers, fused_adapters, fused_layers
+from rlft.model.lora import TRAINED, causal_lm, lora_layers
+from rlft.model.overrides import Override, overridden
+from rlft.model.packing import Tokens, pack, pad
+
+logger = logging.getLogger(__name__)
+
+Reader = Callable[[Tensor, Head, Tensor], tuple[Tensor, ...]]  # hidden [N, H], head, targets [N]
+
+
+class Policy:
+    """Scores and trains `model` with one adapter, or none. A LoRA run's reference is a second Policy on its model."""
+
+    def __init__(
+        self, model: nn.Module, device: torch.device, performance: PerformanceArguments, adapter: str | None = TRAINED
+    ) -> None:
+        self.model, self.device, self.adapter = model, device, adapter
+        self.lm = causal_lm(model)
+        self.output_layer = find_output_layer(self.lm, device)
+        self.dtype: torch.dtype = self.output_layer.linear.weight.dtype
+        family = self.lm.config.model_type if type(self.lm).__module__.startswith("transformers.models.") else None
+        self.choose_path(
+            packed=performance.padding_free and family in PACKABLE,
+            fused=performance.use_liger_kernel and device.type == "cuda" and family in FUSABLE,
+        )
+        if self._matches_stock_forward():
+            return
+        logger.warning("The fast path disagrees with this model's own forward, so rlft uses the plain one.")
+        self.choose_path(packed=False, fused=False)
+        if not self._matches_stock_forward():
+            raise UserError(f"{type(self.lm).__name__} gives scores that depend on later tokens or are not finite.")
+
+    def choose_path(self, packed: bool, fused: bool) -> None:
+        self.packed, self.fused = packed, fused
+        active = [self.adapter] if self.adapter else []
+        # peft's own switches also flip requires_grad.
+        self._adapters: list[Override] = [(layer, "_active_adapter", active) for layer in lora_layers(self.lm)]
+        self._fast = list(fused_adapters(self.lm, self.adapter)) if self.adapter else []
+        if packed:
+            self._fast.append((self.lm.config, "_attn_implementation_internal", PACKED_ATTENTION))
+        if fused:
+            self._fast.extend(fused_layers(self.lm))
+
+    @torch.no_grad()
+    def score(self, rows: Sequence[Tokens], temperature: float) -> tuple[Tensor, Tensor]:
+        """Log-prob and entropy of every unmasked completion token, [N] each."""
+        with self._in_pass():
+            logprobs, entropy = self._forward(rows, lambda *inputs: score_tokens(*inputs, temperature))
+        return logprobs, entropy
+
+    def learn(
+        self,
+        rows: Sequence[Tokens],
+        loss: Callable[[Tensor, Head, Tensor], LossOutput],
+        loss_scale: float = 1.0,
+        checkpointing: bool = False,
+    ) -> LossOutput:
+        """Add the gradient of `loss_scale * loss` to the weights' gradients."""
+        outputs = []
+
+        def read(*inputs: Any) -> tuple[Tensor]:
+            outputs.append(loss(*inputs))
+            return (outputs[0].loss,)
+
+        with self._in_pass(checkpointing):  # recomputed layers run during the backward pass
+            (self._forward(rows, read)[0] * loss_scale).backward()
+        return outputs[0]
+
+    @contextmanager
+    def _in_pass(self, checkpointing: bool = False) -> Iterator[None]:
+        recomputed = checkpointed_layers(self.lm) if checkpointing else ()
+        with overridden([*self._adapters, *self._fast, *recomputed]), sdpa_kernel(SDPA_KERNELS):
+            yield
+
+    def _forward(self, rows: Sequence[Tokens], read: Reader) -> tuple[Tensor, ...]:
+        """Run the model's own forward with `read` in place of its head.
+
+        `read` runs inside that forward and gives its output, so FSDP's hooks on the model cover the head too.
+        """
+        batch = (pack if self.packed else pad)(rows, self.device)
+        extra = {"position_ids": batch.position_ids, "segments": batch.segments} if self.packed else {}
+        results = []
+
+        def head(hidden: Tensor) -> Tensor:
+            scored = hidden.flatten(0, 1).index_select(0, batch.scored)
+            results.append(read(scored, self.output_layer.head(), batch.targets))
+            return hidden.new_zeros(*hidden.shape[:2], 1)
+
+        with (
+            overridden([(self.output_layer.linear, "forward", head)]),
+            self.lm.register_forward_hook(lambda *_: results.pop(), prepend=True),
+        ):
+            return self.lm(input_ids=batch.input_ids, use_cache=False, **extra)
+
+    @torch.no_grad()
+    def _matches_stock_forward(self) -> bool:
+        """Score uneven rows together, two of which share a prompt, and compare with the model's logits for each alone."""
+        ids = torch.randint(self.output_layer.vocabulary, (48,), generator=torch.Generator().manual_seed(0))
+        cuts = [(ids[:9], ids[9:21]), (ids[:9], ids[21:28]), (ids[28:33], ids[33:])]
+        rows = [
+            Tokens(tuple(prompt.tolist()), reply, torch.ones(len(reply), dtype=torch.bool)) for prompt, reply in cuts
+        ]
+        expected = []
+        with overridden(self._adapters), sdpa_kernel(SDPA_KERNELS):
+            for prompt, reply in cuts:
+                logits = self.lm(input_ids=torch.cat([prompt, reply])[None].to(self.device), use_cache=False).logits
+                logprobs = logits[0, len(prompt) - 1 : -1].float().log_softmax(-1)
+                expected.append(logprobs.gather(1, reply[:, None].to(self.device))[:, 0])
+        error = (self.score(rows, 1.0)[0] - torch.cat(expected)).abs().mean().item()
+        return error < (2e-3 if self.dtype == torch.float32 else 0.25)

@@ -1,0 +1,51 @@
+"""Send metrics to TensorBoard, Weights & Biases or SwanLab."""
+
+import importlib
+from collections.abc import Callable
+from contextlib import ExitStack
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from rlft.arguments.output import OutputArguments
+from rlft.errors import UserError
+
+Dashboard = Callable[[dict[str, float], int], None]
+
+
+def check_dashboards(args: OutputArguments) -> None:
+    if missing := [name for name in args.report_to if name != "none" and not find_spec(name)]:
+        raise UserError(f"--report_to {missing[0]} is not installed. Run: pip install {' '.join(missing)}")
+
+
+def open_dashboards(args: OutputArguments, folder: Path, config: dict[str, Any], closing: ExitStack) -> list[Dashboard]:
+    return [
+        _tensorboard(folder, closing)
+        if name == "tensorboard"
+        else _hosted(name, args.run_name, folder, config, closing)
+        for name in args.report_to
+        if name != "none"
+    ]
+
+
+def _tensorboard(folder: Path, closing: ExitStack) -> Dashboard:
+    from torch.utils.tensorboard import SummaryWriter
+
+    writer = closing.enter_context(SummaryWriter(folder / "runs", flush_secs=10))
+
+    def log(metrics: dict[str, float], step: int) -> None:
+        for name, value in metrics.items():
+            writer.add_scalar(name, value, step)
+
+    return log
+
+
+def _hosted(library: str, name: str | None, folder: Path, config: dict[str, Any], closing: ExitStack) -> Dashboard:
+    """wandb and swanlab share these calls. Each reads its project and login from its own environment variables."""
+    module = importlib.import_module(library)
+    try:
+        module.init(name=name or str(folder), config=config, dir=str(folder))
+    except Exception as error:
+        raise UserError(f"--report_to {library} could not start: {error}") from error
+    closing.callback(module.finish)
+    return lambda metrics, step: module.log(metrics, step=step)

@@ -1,0 +1,38 @@
+"""Score the policy on held-out prompts."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from rlft.arguments.rlhf import RLHFArguments
+from rlft.data.prompt import Prompt
+from rlft.trainer.groups import Group, group_metrics, make_groups
+from rlft.trainer.sampler import Sampler
+
+PROMPTS_PER_DRAW = 512  # per rank
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    step: int
+    metrics: dict[str, float]
+    prompt: str  # the first held-out prompt's last turn, and a reply to it
+    reply: str
+
+    @property
+    def reward(self) -> float:
+        return self.metrics["eval_reward"]
+
+
+def evaluate(args: RLHFArguments, prompts: Sequence[Prompt], sampler: Sampler, step: int) -> Evaluation:
+    """Every evaluation uses the same random streams, so two of them differ only by the weights."""
+    size, stream = args.evaluation.num_generations_eval, f"{args.optimization.seed}/eval"
+    assert size is not None
+    groups: list[Group] = []
+    stride = PROMPTS_PER_DRAW * sampler.world.size
+    for start in range(0, len(prompts), stride):
+        batch = [prompts[index] for index in range(start, min(start + stride, len(prompts)))]
+        draw = sampler.draw(batch, size, stream, start, step)
+        groups += make_groups(draw, sampler.verdicts(draw), sampler.rewards)
+    metrics = group_metrics(groups, sampler.rewards.names) | {"runtime": sum(sampler.stopwatch.take().values())}
+    named = {f"eval_{name}": value for name, value in metrics.items()}
+    return Evaluation(step, named, str(groups[0].prompt.messages[-1]["content"]), groups[0].texts[0])

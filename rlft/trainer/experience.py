@@ -1,0 +1,140 @@
+"""The stream of rows that optimizer steps consume: sampled, scored, and repeated `num_iterations` times."""
+
+from collections.abc import Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from rlft.arguments.rlhf import RLHFArguments
+from rlft.data.prompt import Prompt
+from rlft.rewards.runners import in_background
+from rlft.trainer.advantages import advantages
+from rlft.trainer.groups import Group, completion_records, group_metrics, make_groups
+from rlft.trainer.passes import Passes
+from rlft.trainer.reporter import Reporter
+from rlft.trainer.rows import Row
+from rlft.trainer.sampler import Draw, Sampler
+from rlft.trainer.schedule import Schedule
+
+
+@dataclass
+class Experience:
+    """Every rank holds the same stream, so it does not depend on their number."""
+
+    args: RLHFArguments
+    prompts: Sequence[Prompt]
+    schedule: Schedule
+    sampler: Sampler
+    policy: Passes
+    reference: Passes | None
+    reporter: Reporter
+    position: int = 0  # prompts drawn so far
+    queue: list[Row] = field(default_factory=list)
+    _ahead: tuple[Future[Draw], int] | None = None  # with async_generate: the next draw, and its weights' step
+
+    def take(self, step: int) -> list[Row]:
+        """The rows of the optimizer step that follows `step` finished ones."""
+        count = self.args.batch.step_rows
+        while len(self.queue) < count:
+            self.queue += self._roll_out(step) * self.args.grpo.num_iterations
+        rows, self.queue = self.queue[:count], self.queue[count:]
+        fresh = [row for row in dict.fromkeys(rows) if row.old_logprobs is None]
+        if 0 < len(fresh) < len(set(rows)):  # a step that straddles two rollouts is off-policy as a whole
+            self._score_old(fresh)
+        return rows
+
+    def remember_policy(self, known: dict[Row, Tensor]) -> None:
+        """Before the weights change, give the waiting rows their old log-probs. `known` saves a pass for some."""
+        waiting = [row for row in dict.fromkeys(self.queue) if row.old_logprobs is None]
+        for row in waiting:
+            row.old_logprobs = known.get(row)
+        self._score_old([row for row in waiting if row.old_logprobs is None])
+
+    def settle(self) -> None:
+        """Wait until nothing is sampled or scored in the background."""
+        if self._ahead:
+            self._ahead[0].result().own_verdicts()
+
+    def _roll_out(self, step: int) -> list[Row]:
+        groups, rows = self._draw_groups(step)
+        self.reporter.note(group_metrics(groups, self.sampler.rewards.names))
+        if self.args.grpo.dynamic_sample:
+            groups, rows = self._replace_flat_groups(groups, rows, step)
+        kl = None
+        if self.args.objective.kl_in_advantage:
+            self._score_old(rows)
+            kl = torch.stack([(row.old_logprobs - row.ref_logprobs).sum() for row in rows]).double()  # type: ignore[operator]
+            self.reporter.note({"kl": kl.sum().item() / max(1, sum(row.loss_tokens for row in rows))})
+        scores = torch.cat([group.scores for group in groups])
+        weights = torch.tensor(self.sampler.rewards.weights, dtype=scores.dtype)
+        values = advantages(scores, weights, self.args.grpo.num_generations, self.args.objective, kl).tolist()
+        for row, advantage in zip(rows, values, strict=True):
+            row.advantage = advantage
+        if self.args.output.log_completions:
+            prompts = [self.sampler.tokenizer.decode(list(group.prompt.token_ids)) for group in groups]
+            self.reporter.completions(step + 1, completion_records(groups, prompts, values, self.sampler.rewards.names))
+        return rows
+
+    def _draw_groups(self, step: int) -> tuple[list[Group], list[Row]]:
+        draw = self._draw(step)
+        rows = [self._row(draw, index) for index in range(len(draw.completions))]
+        if self.reference:  # while the rewards are computed
+            for row, logprobs in zip(rows, self._logprobs(self.reference, rows), strict=True):
+                row.ref_logprobs = logprobs
+        return make_groups(draw, self.sampler.verdicts(draw), self.sampler.rewards), rows
+
+    def _draw(self, step: int) -> Draw:
+        prompts, size, stream = (
+            self._next_prompts(),
+            self.args.grpo.num_generations,
+            f"{self.args.optimization.seed}/train",
+        )
+        if self._ahead:
+            with self.sampler.stopwatch.time("rollout"):
+                self.settle()
+            (own, sampled_at), self._ahead = self._ahead, None
+            draw = self.sampler.gather(own.result(), prompts)
+            self.reporter.note({"rollout/staleness": step - sampled_at})
+        else:
+            draw = self.sampler.draw(prompts, size, stream, self.position, step)
+        self.position += len(prompts)
+        batch = self.args.batch
+        queued = len(self.queue) + batch.rollout_rows * self.args.grpo.num_iterations
+        if self.args.grpo.async_generate and step + queued // batch.step_rows < self.schedule.total_steps:
+            draw.own_verdicts()  # rewards see one batch at a time
+            self.sampler.sync()
+            request = (self._next_prompts(), size, stream, self.position, step)
+            self._ahead = in_background(self.sampler.draw_own, *request), step
+        return draw
+
+    def _next_prompts(self) -> list[Prompt]:
+        return [self.prompts[index] for index in self.schedule.prompt_indices(self.position)]
+
+    def _row(self, draw: Draw, index: int) -> Row:
+        completion = draw.completions[index]
+        trained = not (self.args.objective.overlong_filter and completion.finish_reason == "length")
+        loss_mask = torch.full((len(completion.token_ids),), trained)
+        prompt = draw.prompts[index // draw.group_size]
+        logprobs = torch.tensor(completion.logprobs)[loss_mask]
+        return Row(prompt.token_ids, torch.tensor(completion.token_ids), loss_mask, rollout_logprobs=logprobs)
+
+    def _replace_flat_groups(self, groups: list[Group], rows: list[Row], step: int) -> tuple[list[Group], list[Row]]:
+        """DAPO's dynamic sampling. If the extra draws fall short, groups without spread fill the batch."""
+        wanted, size = len(groups), self.args.grpo.num_generations
+        for _ in range(self.args.grpo.max_resample_times):
+            if sum(group.has_spread for group in groups) >= wanted:
+                break
+            more_groups, more_rows = self._draw_groups(step)
+            groups, rows = groups + more_groups, rows + more_rows
+        kept = sorted(range(len(groups)), key=lambda i: not groups[i].has_spread)[:wanted]
+        return [groups[i] for i in kept], [row for i in kept for row in rows[i * size : (i + 1) * size]]
+
+    def _score_old(self, rows: list[Row]) -> None:
+        for row, logprobs in zip(rows, self._logprobs(self.policy, rows), strict=True):
+            row.old_logprobs = logprobs
+
+    def _logprobs(self, passes: Passes, rows: list[Row]) -> list[Tensor]:
+        with self.sampler.stopwatch.time("score"):
+            return passes.score(rows, self.args.sampling.temperature)[0] if rows else []

@@ -1,0 +1,89 @@
+"""The GRPO loop."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from time import perf_counter
+
+import torch
+
+from rlft.arguments.rlhf import RLHFArguments
+from rlft.data.prompt import Prompt
+from rlft.model.memory import GIB
+from rlft.trainer.checkpoint import save_checkpoint
+from rlft.trainer.evaluation import Evaluation, evaluate
+from rlft.trainer.experience import Experience
+from rlft.trainer.health import check_engine
+from rlft.trainer.optimizer import Optimizer
+from rlft.trainer.reference import Reference
+from rlft.trainer.reporter import Reporter
+from rlft.trainer.sampler import Sampler
+from rlft.trainer.schedule import Schedule
+from rlft.trainer.update import Update
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass
+class Trainer:
+    args: RLHFArguments
+    schedule: Schedule
+    sampler: Sampler
+    experience: Experience
+    update: Update
+    optimizer: Optimizer
+    reference: Reference | None
+    held_out: Sequence[Prompt] | None
+    reporter: Reporter
+    step: int = 0  # optimizer steps done
+    evaluations: list[Evaluation] = field(default_factory=list)
+    best_saved_reward: float | None = None
+
+    def train(self) -> None:
+        self.evaluate()
+        while self.step < self.schedule.total_steps:
+            self.train_step()
+            self.evaluate()
+            if self.schedule.saves(self.step):
+                self.save()
+
+    def train_step(self) -> None:
+        started, stopwatch, grpo = perf_counter(), self.sampler.stopwatch, self.args.grpo
+        rows = self.experience.take(self.step)
+        with stopwatch.time("update"):
+            gradient = self.update.compute_gradient(rows)
+        gap = check_engine(rows, gradient.logprobs, grpo.max_logprob_gap)
+        self.experience.remember_policy(gradient.logprobs)
+
+        learning_rate = self.schedule.learning_rate(self.step)
+        with stopwatch.time("update"):
+            if self.reporter.health.allows_step(gradient.norm):
+                self.optimizer.step(learning_rate, gradient.norm)
+                self.sampler.stale = True
+        self.step += 1
+        if self.reference and grpo.sync_ref_model and self.step % grpo.ref_model_sync_steps == 0:
+            self.reference.move_toward_policy(grpo.ref_model_mixup_alpha)
+
+        metrics = gradient.metrics | gap | {"grad_norm": gradient.norm, "learning_rate": learning_rate}
+        if self.optimizer.world.device.type == "cuda":
+            metrics["memory(GiB)"] = torch.cuda.max_memory_allocated() / GIB
+        self.reporter.note(metrics | stopwatch.take() | {"step_time": perf_counter() - started})
+        self.reporter.finish_step(self.step)
+
+    def evaluate(self) -> None:
+        if self.held_out and self.schedule.evaluates(self.step):
+            self.experience.settle()
+            evaluation = evaluate(self.args, self.held_out, self.sampler, self.step)
+            self.evaluations.append(evaluation)
+            self.reporter.log(self.step, evaluation.metrics)
+            logger.info("step %d/%d  held-out reward %.4g", self.step, self.schedule.total_steps, evaluation.reward)
+
+    def save(self) -> None:
+        """Until a checkpoint has a held-out reward, the newest is the best."""
+        reward = next((e.reward for e in self.evaluations[-1:] if e.step == self.step), None)
+        best = self.best_saved_reward is None or (reward is not None and reward >= self.best_saved_reward)
+        if best:
+            self.best_saved_reward = reward
+        if self.reporter.is_main:
+            model = self.update.passes.policy.model
+            save_checkpoint(self.reporter.folder, self.step, model, self.sampler.tokenizer, self.args, best)

@@ -1,0 +1,105 @@
+"""Run a policy over rows, in passes that fit in memory."""
+
+import gc
+import logging
+from collections.abc import Callable, Sequence
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+
+from rlft.arguments.optimization import PerformanceArguments
+from rlft.errors import RunError
+from rlft.model.layers import rope_switch
+from rlft.model.memory import GIB, LOSS_WORKSPACE, ActivationCost, free_bytes
+from rlft.model.policy import Policy
+from rlft.trainer.optimizer import Optimizer
+from rlft.trainer.rows import Row
+from rlft.trainer.splitting import pass_tokens, rank_share, split_into_passes
+
+logger = logging.getLogger(__name__)
+T = TypeVar("T")
+
+MOST_ACTIVATION_BYTES = {"cuda": 24 * GIB, "cpu": GIB}  # larger passes are no faster
+FEWEST_EFFICIENT_TOKENS = 1024  # below this, recomputing activations costs less than small passes do
+
+
+class Passes:
+    """Chooses the size of a policy's passes from free memory, and makes them smaller when memory runs out."""
+
+    def __init__(self, policy: Policy, performance: PerformanceArguments, optimizer: Optimizer) -> None:
+        self.policy, self.performance, self.optimizer, self.world = policy, performance, optimizer, optimizer.world
+        self.cost = ActivationCost.of(policy.lm.config, policy.dtype, policy.fused)
+        ample = max(MOST_ACTIVATION_BYTES[self.world.device.type] // self.cost.plain, 4 * FEWEST_EFFICIENT_TOKENS)
+        self.max_tokens = performance.max_tokens_per_pass or ample
+        self._allowance: int | None = None
+
+    def run(self, rows: Sequence[Row], work: Callable[[list[list[Row]], bool], T], training: bool) -> T:
+        """Call `work(passes, checkpointing)` on this rank's share of `rows`. It starts over if memory runs out."""
+        rows = rank_share(
+            [row for row in rows if row.loss_tokens], self.policy.packed, self.world.rank, self.world.size
+        )
+        while True:
+            checkpointing = training and self._needs_checkpointing(rows)
+            per_token = self.cost.plain if training and not checkpointing else self.cost.checkpointed
+            passes = self._split(rows, min(self.max_tokens, self.allowance // per_token))
+            try:
+                return work(passes, checkpointing)
+            except torch.OutOfMemoryError as error:
+                largest = max(passes, key=self._tokens, default=[])
+                can_recompute = training and not checkpointing and self.performance.gradient_checkpointing is None
+                if not largest or (max(map(len, passes)) == 1 and not can_recompute):
+                    raise RunError(
+                        "Out of memory with one completion in a pass. Lower --max_completion_length or --max_length, "
+                        "train with LoRA, or spread the model over more GPUs."
+                    ) from error
+            self._allowance = min(self.allowance, per_token * self._tokens(largest)) * 2 // 3
+            logger.warning("Out of memory: repeating the step in smaller passes, which gives the same update.")
+            gc.collect()
+            torch.cuda.empty_cache()
+
+    def score(self, rows: Sequence[Row], temperature: float) -> tuple[list[Tensor], list[Tensor]]:
+        """Each row's log-probs and entropies, on every rank."""
+
+        def work(passes: list[list[Row]], _: bool) -> list[tuple[list[Row], Tensor]]:
+            return [(part, torch.stack(self.policy.score(part, temperature))) for part in passes]
+
+        scores = self.collect(rows, self.run(rows, work, training=False), width=2)
+        return [logprobs for logprobs, _ in scores], [entropy for _, entropy in scores]
+
+    def collect(self, rows: Sequence[Row], results: list[tuple[list[Row], Tensor]], width: int) -> list[Tensor]:
+        """Turn all ranks' [width, tokens] results per pass into one CPU tensor per row."""
+        lengths = [row.loss_tokens for row in rows]
+        whole = torch.zeros(width, sum(lengths))
+        places = dict(zip(rows, whole.split(lengths, 1), strict=True))
+        for part, values in results:
+            for row, own in zip(part, values.cpu().split([row.loss_tokens for row in part], 1), strict=True):
+                places[row].copy_(own)
+        return list(self.world.sum(whole.to(self.world.device)).cpu().split(lengths, 1))
+
+    @property
+    def allowance(self) -> int:
+        """Bytes for activations. Measured at first use, once the engine holds its memory."""
+        if self._allowance is None:
+            device = self.world.device
+            free = free_bytes(device) - (
+                self.optimizer.unallocated_bytes + LOSS_WORKSPACE if device.type == "cuda" else 0
+            )
+            self._allowance = max(0, int(0.85 * free))
+        return self._allowance
+
+    def _needs_checkpointing(self, rows: list[Row]) -> bool:
+        if self.performance.gradient_checkpointing is not None:
+            return self.performance.gradient_checkpointing
+        efficient = min(FEWEST_EFFICIENT_TOKENS, self._tokens(rows)) if self.world.device.type == "cuda" else 0
+        return max([efficient, *map(len, rows)]) * self.cost.plain > self.allowance
+
+    def _tokens(self, rows: list[Row]) -> int:
+        return pass_tokens(rows, self.policy.packed) if rows else 0
+
+    def _split(self, rows: list[Row], max_tokens: int) -> list[list[Row]]:
+        # LongRoPE picks its frequencies by the longest row of a pass, so rows on either side of its switch never meet.
+        switch = rope_switch(self.policy.lm.config)
+        sides = [[row for row in rows if (len(row) > switch) == long] for long in (False, True)] if switch else [rows]
+        limits = max_tokens, self.performance.mini_batch_size
+        return [part for side in sides for part in split_into_passes(side, self.policy.packed, *limits)]

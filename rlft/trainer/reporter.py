@@ -1,0 +1,91 @@
+"""Tell the user how a run goes: its log files, dashboards and the terminal."""
+
+import json
+import logging
+import math
+from collections import defaultdict
+from collections.abc import Iterable
+from contextlib import ExitStack
+from pathlib import Path
+from statistics import fmean
+from time import perf_counter
+from typing import Any, Self
+
+from tqdm import tqdm
+from tqdm.contrib.logging import logging_redirect_tqdm
+
+from rlft.trainer.dashboards import Dashboard, open_dashboards
+from rlft.trainer.health import Health
+from rlft.trainer.run_folder import describe
+from rlft.trainer.schedule import Schedule
+
+logger = logging.getLogger(__name__)
+HEADLINE = ("reward", "loss", "kl", "grad_norm", "completions/mean_length")
+
+
+class Reporter:
+    """Averages what steps note, and logs it when due. Only the main rank writes."""
+
+    def __init__(self, folder: Path, schedule: Schedule, is_main: bool) -> None:
+        self.folder, self.schedule, self.is_main = folder, schedule, is_main
+        self.health = Health()
+        self._noted: dict[str, list[float]] = defaultdict(list)
+        self._dashboards: list[Dashboard] = []
+        self._closing = ExitStack()
+        self._started = perf_counter()
+
+    def __enter__(self) -> Self:
+        args = self.schedule.args
+        if self.is_main:
+            self._dashboards = open_dashboards(args.output, self.folder, describe(args), self._closing)
+        # disable=None hides the bar in a log file, which gets a line per logging step instead.
+        bar = tqdm(
+            total=self.schedule.total_steps, unit="step", dynamic_ncols=True, disable=None if self.is_main else True
+        )
+        self._bar = self._closing.enter_context(bar)
+        if not bar.disable:
+            self._closing.enter_context(logging_redirect_tqdm([logging.getLogger("rlft")]))
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._closing.close()
+
+    def note(self, metrics: dict[str, float]) -> None:
+        self.health.observe(metrics)
+        for name, value in metrics.items():
+            if not math.isnan(value):
+                self._noted[name].append(value)
+
+    def finish_step(self, step: int) -> None:
+        if rewards := self._noted.get("reward"):
+            self._bar.set_postfix_str(f"reward {rewards[-1]:.3f}", refresh=False)
+        self._bar.update(step - self._bar.n)
+        if not self.schedule.logs(step):
+            return
+        metrics = {name: fmean(values) for name, values in self._noted.items()}
+        self._noted = defaultdict(list)
+        left = (self.schedule.total_steps - step) * metrics["step_time"]
+        clock = {"epoch": step / self.schedule.steps_per_epoch, "elapsed_time": perf_counter() - self._started}
+        self.log(step, metrics | clock | {"remaining_time": left})
+        headline = "  ".join(f"{name.rpartition('/')[2]} {metrics[name]:.4g}" for name in HEADLINE if name in metrics)
+        logger.info("step %d/%d  %s  (%s left)", step, self.schedule.total_steps, headline, tqdm.format_interval(left))
+
+    def log(self, step: int, metrics: dict[str, float]) -> None:
+        self._append("logging.jsonl", [{"step": step, **metrics}])
+        for dashboard in self._dashboards:
+            dashboard(metrics, step)
+
+    def completions(self, step: int, records: Iterable[dict[str, Any]]) -> None:
+        self._append("completions.jsonl", ({"step": step, **record} for record in records))
+
+    def _append(self, name: str, records: Iterable[dict[str, Any]]) -> None:
+        if self.is_main:
+            with (self.folder / name).open("a", encoding="utf-8") as file:
+                file.writelines(json.dumps(_finite(record), default=str) + "\n" for record in records)
+
+
+def _finite(value: Any) -> Any:
+    """JSON has no NaN or infinity."""
+    if isinstance(value, dict):
+        return {key: _finite(item) for key, item in value.items()}
+    return None if isinstance(value, float) and not math.isfinite(value) else value

@@ -1,0 +1,100 @@
+"""Turn prompts into scored completions. Each rank samples its share of the groups, and all ranks get all of them."""
+
+import hashlib
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from functools import cache, partial
+from typing import Any
+
+from transformers import PreTrainedTokenizerBase
+
+from rlft.data.prompt import Prompt
+from rlft.rewards import Rewards
+from rlft.rewards.runners import in_background
+from rlft.rewards.sample import Sample
+from rlft.rollout.engine import Completion, Engine, Request, Sampling
+from rlft.trainer.stopwatch import Stopwatch
+from rlft.trainer.world import World
+
+
+Verdict = dict[str, Any]  # one completion's `scores`, and the `extras` and `metrics` that its rewards logged
+
+
+@dataclass
+class Draw:
+    """Groups of completions whose rewards may still be on their way."""
+
+    prompts: Sequence[Prompt]
+    group_size: int
+    completions: list[Completion]
+    texts: list[str]
+    own_verdicts: Callable[[], list[Verdict]]  # waits for the rewards of this rank's groups
+
+
+@dataclass
+class Sampler:
+    engine: Engine
+    sampling: Sampling
+    tokenizer: PreTrainedTokenizerBase
+    rewards: Rewards
+    world: World
+    stopwatch: Stopwatch
+    total_steps: int
+    make_room: Callable[[], AbstractContextManager[None]]
+    stale: bool = True  # the policy has changed since the engine last took its weights
+
+    def draw(self, prompts: Sequence[Prompt], group_size: int, stream: str, position: int, step: int) -> Draw:
+        self.sync()
+        with self.stopwatch.time("rollout"), self.make_room():
+            own = self.draw_own(prompts, group_size, stream, position, step)
+        return self.gather(own, prompts)
+
+    def sync(self) -> None:
+        if self.stale:
+            with self.stopwatch.time("sync"):
+                self.engine.sync_weights()
+            self.stale = False
+
+    def draw_own(self, prompts: Sequence[Prompt], group_size: int, stream: str, position: int, step: int) -> Draw:
+        """This rank's groups. A sample's seed follows from `stream` and its place in it, whoever samples it."""
+        places = self.world.share(range(len(prompts)))
+        requests = [
+            Request(prompts[place].token_ids, sample_seed(f"{stream}/{position + place}/{member}"))
+            for place in places
+            for member in range(group_size)
+        ]
+        completions = self.engine.generate(requests, self.sampling)
+        own = self.world.share(prompts)
+        texts = [reply_text(completion, self.tokenizer, self.sampling) for completion in completions]
+        samples = [
+            Sample(own[i // group_size], completion.token_ids, text, completion.finish_reason)
+            for i, (completion, text) in enumerate(zip(completions, texts, strict=True))
+        ]
+        judge = partial(self._judge, samples, step)
+        verdicts = cache(judge) if self.rewards.needs_main_thread else in_background(judge).result
+        return Draw(own, group_size, completions, texts, verdicts)
+
+    def gather(self, own: Draw, prompts: Sequence[Prompt]) -> Draw:
+        entries = self.world.gather([(vars(c), text) for c, text in zip(own.completions, own.texts, strict=True)])
+        completions = [Completion(**fields) for fields, _ in entries]
+        return Draw(prompts, own.group_size, completions, [text for _, text in entries], own.own_verdicts)
+
+    def verdicts(self, draw: Draw) -> list[Verdict]:
+        with self.stopwatch.time("reward"):
+            return self.world.gather(draw.own_verdicts())
+
+    def _judge(self, samples: list[Sample], step: int) -> list[Verdict]:
+        scores = self.rewards.score(samples, step, self.total_steps)
+        pairs = zip(scores, self.rewards.extras, strict=True)
+        return [{"scores": own, "extras": extras, "metrics": self.rewards.metrics} for own, extras in pairs]
+
+
+def reply_text(completion: Completion, tokenizer: PreTrainedTokenizerBase, sampling: Sampling) -> str:
+    """Only the closing stop token is left out: tags such as <think> can be special tokens too."""
+    ids = completion.token_ids
+    return tokenizer.decode(ids[:-1] if ids[-1] in sampling.stop_token_ids else ids)
+
+
+def sample_seed(place: str) -> int:
+    return int.from_bytes(hashlib.blake2b(place.encode(), digest_size=8).digest()) >> 1
