@@ -4,6 +4,7 @@ import hashlib
 import importlib.util
 import logging
 import sys
+import sysconfig
 import traceback
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -56,7 +57,7 @@ def importing(what: str, folder: Path) -> Iterator[None]:
 
 def describe(error: BaseException) -> str:
     """An exception in one line, with the innermost place in the user's own code."""
-    libraries = (str(Path(__file__).parent), sys.prefix, sys.base_prefix, "<")
+    libraries = (str(Path(__file__).parent), sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"), "<")
     frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith(libraries)]
     where = f" (at {frames[-1].filename}:{frames[-1].lineno})" if frames else ""
     text = "".join(char if char.isprintable() else " " for char in str(error)[:500])  # it may quote a completion

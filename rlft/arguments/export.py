@@ -37,7 +37,7 @@ class ExportArguments(Group):
         if self.model.adapters and not self.merge_lora:
             yield "With --merge_lora false there is nothing to do: peft and vLLM load the checkpoint as it is."
         if self.model.quant_method:
-            yield "An export is not quantised, so leave out --quant_method. A QLoRA adapter merges into the whole model."
+            yield "An export is not quantised: leave out --quant_method. A QLoRA adapter merges into the full model."
         if any(Path(source).resolve() == target.resolve() for source in (self.model.model, *self.model.adapters)):
             yield f"--output_dir {target} is what is being exported. Choose another folder."
         elif target.is_file() or (target.is_dir() and any(target.iterdir()) and not self.exist_ok):

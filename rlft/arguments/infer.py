@@ -54,12 +54,13 @@ class InferArguments(Group):
     @classmethod
     def recovered(cls, written: dict[str, Any]) -> dict[str, Any]:
         names = [*PROMPTING, "max_completion_length"]
+        declared = options_of(cls)  # type: ignore[arg-type]
         try:
-            with_data = read_value(options_of(cls)["load_data_args"], written.get("load_data_args", False))
+            with_data = read_value(declared["load_data_args"], written.get("load_data_args", False))
         except ValueError:  # reported with the other mistakes
             with_data = False
         if with_data:
-            names += [name for name, found in options_of(cls).items() if found.path in (("data",), ("reward",))]
+            names += [name for name, found in declared.items() if found.path in (("data",), ("reward",))]
         # What the user chose replaces the checkpoint's choice whole.
         replaced = (
             {"dataset", "val_dataset", "split_dataset_ratio"} if {"dataset", "val_dataset"} & set(written) else ()

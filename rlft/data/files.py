@@ -46,7 +46,9 @@ def read_file(path: Path, is_header: IsHeader) -> Rows:
 def _require_utf8(text: str, name: str, first_line: int) -> str:
     if (not text.isascii() or "\0" in text) and (bad := _NOT_UTF8.search(text)):
         line = first_line + text.count("\n", 0, bad.start())
-        raise UserError(f"{name}:{line}: this is not UTF-8 text. Save the file with the UTF-8 encoding.")
+        raise UserError(
+            f"{name}:{line}: this is not UTF-8 text, or has a NUL byte. Save the file with the UTF-8 encoding."
+        )
     return text
 
 
@@ -99,6 +101,7 @@ def _table_rows(file: IO[str], name: str, is_header: IsHeader) -> Rows:
     titles, delimiter = _find_header(head, "\t" if name.lower().endswith(".tsv") else ",", is_header)
     reader = csv.reader(itertools.chain(head[titles:], lines), delimiter=delimiter, strict=True)
     header: list[str] = []
+    names: list[str] = []
     line = titles + 1
     try:
         for cells in reader:
@@ -108,11 +111,13 @@ def _table_rows(file: IO[str], name: str, is_header: IsHeader) -> Rows:
             if not header:
                 header = _column_names(cells, source)
             elif (names := [cell.strip() for cell in cells]) != header:  # joined files repeat their header
-                yield source, _table_row(header, cells, names, source, delimiter)
+                yield (last := source), _table_row(header, cells, names, source, delimiter)
     except csv.Error as error:
         raise UserError(
             f'{name}:{line}: broken quoting ({error}). Put the whole cell in "quotes", and double each " inside it.'
         ) from None
+    if names and names[0].lower().rstrip(":s") in ("total", "grand total") and "" in names:
+        raise UserError(f"{last}: the last row looks like a spreadsheet's total, not a prompt. Delete it.")
 
 
 def _find_header(head: list[str], usual: str, is_header: IsHeader) -> tuple[int, str]:

@@ -57,6 +57,15 @@ class PromptSet(Sequence[Prompt]):
     def __len__(self) -> int:
         return len(self._indices)
 
+    def most_tokens(self, exact_above: int) -> int:
+        """No prompt is longer than this. It is the longest one's length if that exceeds `exact_above`."""
+        template, most = self._template, 0
+        for index in self._indices.tolist():
+            chat = read_chat(self._spool[index][1], template.system)
+            if (bound := template.most_tokens(chat)) > most:
+                most = max(most, int(bound) if bound <= exact_above else len(template.encode(chat)))
+        return most
+
     @overload
     def __getitem__(self, index: int) -> Prompt: ...
     @overload

@@ -13,7 +13,7 @@ from rlft.console import as_text
 from rlft.data import Prompt, PromptSet
 from rlft.model.loading import choose_dtype
 from rlft.model.lora import make_trainable
-from rlft.model.memory import GIB, LOSS_WORKSPACE, ActivationCost, optimizer_bytes
+from rlft.model.memory import GIB, LOSS_WORKSPACE, ActivationCost, free_bytes, optimizer_bytes
 from rlft.pipelines.prepare import Prepared
 from rlft.rewards import Sample
 from rlft.rewards.answers import gold_answers
@@ -154,9 +154,9 @@ def _memory(job: Prepared, lengths: list[int]) -> Iterator[str]:
             yield f"{size / GIB:7.2f} GiB  {name}"
     if args.engine.mode != "server":
         cache = math.ceil(args.batch.rollout_rows / args.batch.world_size) * longest * _cache_values(config)
-        yield f"{cache * dtype.itemsize / GIB:7.2f} GiB  more to sample a whole rollout at once; less works, but slower"
+        yield f"{cache * dtype.itemsize / GIB:7.2f} GiB  more to sample a whole rollout at once; less is slower"
     if job.device.type == "cuda":
-        yield f"{torch.cuda.mem_get_info(job.device)[0] / GIB:7.2f} GiB  free on {torch.cuda.get_device_name(job.device)}"
+        yield f"{free_bytes(job.device) / GIB:7.2f} GiB  free on {torch.cuda.get_device_name(job.device)}"
 
 
 def _cache_values(config: Any) -> int:

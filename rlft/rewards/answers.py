@@ -16,9 +16,15 @@ _PAIRS_PER_WORKER = 16
 
 _INTEGER = re.compile(r"-?(?:[1-9]\d{0,2}(?:,\d{3}){1,5}|\d{1,18})", re.ASCII)
 _BRACE = re.compile(r"(?<!\\)[{}]")
+_LISTED = re.compile(r"(?:[ ,;$]|\\[()]|and|or)*")
 _TEXT_COMMAND = re.compile(r"\\(?:text|textbf|mathrm|mathbf|mbox) ?\{([^{}]*)\}")
 _MATHS = re.compile(r"[\d\\^=+<>√π∞]|(?<![^\W\d]{2})[-*/]")
-_PROSE = re.compile(r"(?<![\\a-zA-Z{])(?!sqrt|sin|cos|tan|log|exp|abs|xyz)[a-zA-Z]{3,}|\\boxed|\\[(\[]|\$[^$]+\$")
+_PROSE = re.compile(
+    r"(?<![\\a-z{])(?!sqrt|sin|cos|tan|log|exp|abs|xyz)[a-z]{3,}|\b(?:is|it|so|of|to|be)\b"  # English words
+    r"|(?![α-ω])[^\W\d\0-\x7f²³½¼¾]"  # letters of other scripts
+    r"|\\boxed|\\[(\[]|\$[^$]+\$",  # maths that has its own delimiters
+    re.IGNORECASE,
+)
 _ANSWER_IS = re.compile(r"answer(?: is:?|:)", re.IGNORECASE)
 
 
@@ -28,7 +34,7 @@ class Answer(NamedTuple):
 
 
 def final_answer(text: str) -> Answer:
-    """What follows the reasoning, narrowed to the last <answer> block, a closing `####` line, or a single box."""
+    """What follows the reasoning, narrowed to the last <answer> block, a closing `####` line, or the last box."""
     text, marked = text.rpartition("</think>")[2], False
     _, opened, inside = text.rpartition("</answer>")[0].rpartition("<answer>")
     if opened:
@@ -37,19 +43,26 @@ def final_answer(text: str) -> Answer:
         lines = text.rpartition("####")[2].strip().splitlines()
         if len(lines) == 1 or (lines and _INTEGER.fullmatch(lines[0].strip())):  # anything else is a Markdown heading
             text, marked = lines[0], True
-    if text.count("\\boxed") == 1 and (boxed := _last_box(text)) is not None:
-        text, marked = boxed, True
+    if boxes := _last_boxes(text):
+        text, marked = ", ".join(boxes), True
     return Answer(text.strip()[-_TAIL_CHARS:], marked)
 
 
-def _last_box(text: str) -> str | None:
-    _, found, rest = text.rpartition("\\boxed{")
-    depth = 1
-    for brace in _BRACE.finditer(rest if found else ""):
-        depth += 1 if brace.group() == "{" else -1
-        if depth == 0:
-            return rest[: brace.start()]
-    return None
+def _last_boxes(text: str) -> list[str]:
+    """The last whole box, with those listed right before it: "\\boxed{1} or \\boxed{2}" is not the answer 2."""
+    boxes: list[str] = []
+    for part in reversed(text.split("\\boxed{")[1:]):
+        depth, end = 1, None
+        for brace in _BRACE.finditer(part):
+            depth += 1 if brace.group() == "{" else -1
+            if depth == 0:
+                end = brace.start()
+                break
+        if boxes and (end is None or not _LISTED.fullmatch(part, end + 1)):
+            break
+        if end is not None:
+            boxes.append(part[:end].strip())
+    return list(dict.fromkeys(reversed(boxes)))
 
 
 def gold_answers(value: Any) -> list[Answer]:
@@ -63,19 +76,17 @@ def gold_answers(value: Any) -> list[Answer]:
 
 
 def _plain(text: str) -> str:
-    return " ".join(_TEXT_COMMAND.sub(r"\1", text).split()).strip(" .!*$\"'`")
+    return " ".join(_TEXT_COMMAND.sub(r"\1", text).split()).strip(" *$`").rstrip(" *$.")
 
 
 def quick_verdict(gold: Answer, answer: Answer) -> bool | None:
     """The verdict where no algebra is needed, which is most of the time. Otherwise None."""
     expected, given = _plain(gold.text), _plain(answer.text)
-    if expected == given:
-        return True
-    if not given:
-        return False
+    if expected == given or not given:
+        return bool(given) or gold.text == answer.text
     if not _MATHS.search(expected):  # a word, a name or a choice such as B
-        given = _plain(_last_box(answer.text) or _ANSWER_IS.split(given)[-1])
-        return expected.strip("()").casefold() == given.strip("()").casefold()
+        words = [text.strip(" *.!()\"'").casefold() for text in (expected, _ANSWER_IS.split(given)[-1])]
+        return bool(words[0]) and words[0] == words[1]
     if _INTEGER.fullmatch(expected) and _INTEGER.fullmatch(given):
         return int(expected.replace(",", "")) == int(given.replace(",", ""))
     return None
@@ -129,7 +140,7 @@ class AnswerChecker:
 
         queue = iter(todo)
         wanted = min(self._max_workers, math.ceil(len(todo) / _PAIRS_PER_WORKER))
-        self._workers += [Worker(make_verifier) for _ in range(wanted - len(self._workers))]
+        self._workers += [Worker(make_verifier, exit_seconds=0) for _ in range(wanted - len(self._workers))]
         for future in [in_background(drain, worker) for worker in self._workers[: len(todo)]]:
             future.result()
 

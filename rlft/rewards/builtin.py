@@ -7,7 +7,7 @@ from typing import Any
 
 from rlft.rewards.answers import CHECK_SECONDS, AnswerChecker
 from rlft.rewards.judge import Judge
-from rlft.rewards.orm import ORM
+from rlft.rewards.orm import ORM, orms
 
 TurnIds = list[list[int]]  # a completion's token ids, turn by turn
 
@@ -30,6 +30,7 @@ class Accuracy(ORM):
         scores = self._checker(completions, solution)
         if report:
             report("took too long to check, and scored 0", self._checker.given_up)
+            report("had no gold answer, and got no score", [i for i, score in enumerate(scores) if score is None])
         return scores
 
     def close(self) -> None:
@@ -98,3 +99,4 @@ BUILT_IN: dict[str, type] = {
     "soft_overlong": SoftOverlong,
     "judge": Judge,
 }
+orms.update(BUILT_IN)

@@ -28,11 +28,11 @@ PROVIDED = (
 
 
 def find_reward(entry: str | Callable) -> Any:
-    """The function or class that an entry of --reward_funcs stands for. A plugin may replace a built-in."""
+    """The function or class that an entry of --reward_funcs stands for."""
     if callable(entry):
         return entry
-    if entry in orms or entry in BUILT_IN:
-        return orms.get(entry) or BUILT_IN[entry]
+    if entry in orms:
+        return orms[entry]
     path, _, attribute = entry.rpartition(":")
     if path.endswith(".py"):
         module = load_file(path)
@@ -43,9 +43,8 @@ def find_reward(entry: str | Callable) -> Any:
         with importing(f"the reward {entry}", Path.cwd()):
             found = pkgutil.resolve_name(entry)
     else:
-        known = [*BUILT_IN, *orms]
         raise UserError(
-            f"Unknown reward {entry!r}.{did_you_mean(entry, known)} Known: {', '.join(known)}. "
+            f"Unknown reward {entry!r}.{did_you_mean(entry, orms)} Known: {', '.join(orms)}. "
             "Give your own function as file.py:name or module.name, or register it in --external_plugins."
         )
     if not callable(found):
@@ -65,10 +64,9 @@ class Signature:
     @classmethod
     def of(cls, target: Any, swift_style: bool = False) -> "Signature":
         is_class = inspect.isclass(target)
-        call = (
-            target.__call__ if is_class or (not isinstance(target, partial) and not inspect.isroutine(target)) else target
-        )
-        parameters = list(inspect.signature(partial(call, None) if is_class else call).parameters.values())
+        call = target if isinstance(target, partial) or inspect.isroutine(target) else target.__call__
+        unbound = is_class and inspect.isfunction(inspect.getattr_static(target, "__call__", None))
+        parameters = list(inspect.signature(call).parameters.values())[unbound:]
         swift_style = swift_style or issubclass(target if is_class else type(target), ORM)
         named = [p for p in parameters[swift_style:] if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
         takes_all = any(p.kind is p.VAR_KEYWORD for p in parameters)
@@ -219,7 +217,14 @@ def _checked(returned: Any, count: int) -> list[float | None]:
         raise Failed(f"returned {len(values)} values for {count} completions", 0)
     scores = []
     for index, value in enumerate(values):
-        if value is not None and not (hasattr(value, "__float__") and math.isfinite(value)):
+        if value is not None and not _is_finite(value):
             raise Failed(f"returned {value!r:.60}. Return a finite number, or None for no score", index)
         scores.append(None if value is None else float(value))
     return scores
+
+
+def _is_finite(value: Any) -> bool:
+    try:
+        return math.isfinite(value)
+    except (TypeError, ValueError, OverflowError, RuntimeError):  # text, a list, or a tensor of several values
+        return False

@@ -14,5 +14,5 @@ class AsyncORM(ORM):
     """An ORM whose `__call__` is a coroutine."""
 
 
-# Plugins add their rewards here, under the names that --reward_funcs uses.
+# Rewards by the names that --reward_funcs uses. Plugins add theirs, and may replace a built-in one.
 orms: dict[str, Any] = {}

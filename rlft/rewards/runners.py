@@ -2,6 +2,7 @@
 
 import faulthandler
 import fcntl
+import math
 import os
 import signal
 import subprocess
@@ -15,6 +16,7 @@ from contextlib import contextmanager, suppress
 from multiprocessing.connection import Connection, Pipe
 from typing import Any
 
+from rlft.console import log_to_terminal
 from rlft.plugins import describe, swift_stand_in
 
 START_SECONDS = 600  # a reward may load a model of its own
@@ -66,9 +68,9 @@ class Worker:
     The child and whatever it starts die with this process, however that ends. A killed child restarts on the next call.
     """
 
-    def __init__(self, build: Callable, *args: Any) -> None:
-        self._recipe = (build, args)
-        self._closed = False
+    def __init__(self, build: Callable, *args: Any, exit_seconds: float = 2.0) -> None:
+        self._recipe, self._exit_seconds = (build, args), exit_seconds
+        self._closed = self._idle = False
         self._start()
 
     def _start(self) -> None:
@@ -85,7 +87,7 @@ class Worker:
         os.close(lifeline)
         self._kill = weakref.finalize(self, _kill_group, self._process, held, os.getpid())
         self._connection.send(self._recipe)
-        self._ready = False
+        self._ready = self._idle = False
 
     def wait_until_ready(self) -> None:
         if self._closed:
@@ -102,6 +104,7 @@ class Worker:
 
     def call(self, payload: Any, seconds: float) -> Any:
         self.wait_until_ready()
+        self._idle = False
         with suppress(ConnectionError):  # a dead child is reported below
             self._connection.send(payload)
         return self._receive(seconds)
@@ -115,12 +118,18 @@ class Worker:
         except (EOFError, ConnectionError):
             self._kill()
             raise Failed(f"ended its process (exit status {self._process.returncode})") from None
+        self._idle = True
         if isinstance(result, Failed):
             raise result
         return result
 
     def close(self) -> None:
+        """An idle child gets a moment to flush its files and run its exit handlers."""
         self._closed = True
+        if self._idle and self._kill.alive:
+            self._connection.close()
+            with suppress(subprocess.TimeoutExpired):
+                self._process.wait(self._exit_seconds)
         self._kill()
 
 
@@ -140,6 +149,8 @@ def serve(channel: int, lifeline: int) -> None:
     fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
     # A scheduler may send SIGTERM to every process of a job. The trainer then still needs its rewards to finish a step.
     signal.signal(signal.SIGTERM, lambda *_: None)
+    os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))
+    log_to_terminal()
     os.set_inheritable(channel, False)
     connection = Connection(channel)
     with swift_stand_in(), suppress(EOFError, ConnectionError):
@@ -169,6 +180,8 @@ class InProcess:
         pass
 
     def call(self, payload: Any, seconds: float) -> Any:
+        if seconds == math.inf:
+            return _attempt(self._function, payload)
         with _last_resort(seconds + _GRACE_SECONDS):
             if threading.current_thread() is threading.main_thread():
                 return _interruptible(lambda: _attempt(self._function, payload), seconds)

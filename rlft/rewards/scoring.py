@@ -2,6 +2,7 @@
 
 import itertools
 import logging
+import math
 import re
 import statistics
 import time
@@ -41,7 +42,7 @@ class _Reward:
         self.signature = Signature.of(target, swift_style=is_ours or (by_name and name in orms))
         self.needs_main_thread = False
         # Our own code ends by itself, unless it waits on a server.
-        self._seconds = 86_400 if is_ours and target is not Judge else options.reward_timeout
+        self._seconds = math.inf if is_ours and target is not Judge else options.reward_timeout
         self._runners: Sequence[Worker | InProcess]
         if not any(parameter.name == "tokenizer" for parameter in constructor_parameters(target)):
             options = SimpleNamespace(**{**vars(options), "tokenizer": None})  # a worker would import transformers
@@ -123,7 +124,8 @@ def _split(batch: Batch, most_parts: int) -> list[Batch]:
 
 def _flat_options(args: Any, tokenizer: Any) -> SimpleNamespace:
     """The job's options by their flag names, as ms-swift gives them to a reward class."""
-    values = {name: value_of(args, name) for name in options_of(type(args))}
+    job_type: Any = type(args)
+    values = {name: value_of(args, name) for name in options_of(job_type)}
     values["reward_funcs"] = tuple(map(_name, values["reward_funcs"]))
     for name in ("cosine_max_len", "soft_max_length"):
         values[name] = values[name] or values["max_completion_length"]

@@ -1,0 +1,199 @@
+import json
+import re
+import threading
+from contextlib import closing
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from transformers import AutoConfig, AutoModelForSequenceClassification
+
+from rlft.errors import RunError, UserError
+from rlft.rewards import Sample
+from rlft.rewards.answers import Answer, AnswerChecker, make_verifier, quick_verdict
+from rlft.rewards.builtin import Format
+from rlft.rewards.judge import read_score
+from rlft.rewards.runners import in_background
+from tests.tiny import SHAPE, TEMPLATE, make_tokenizer
+
+GSM8K = "She sold 48/2 = <<48/2=24>>24 clips.\n#### 72"
+ANSWERS = [
+    (GSM8K, "72", 1),
+    (GSM8K, GSM8K, 1),
+    (GSM8K, "24", 0),
+    (GSM8K, "48 + 24 makes 72 clips.", 1),
+    (GSM8K, "#### Step 1\nHalf is 24.\n#### Step 2\nIn all, \\boxed{72}.\nDone in 2 steps.", 1),
+    (GSM8K, "#### 72\nThat took 2 steps.", 1),
+    (GSM8K, "<think>\\boxed{72}?</think> <answer>24</answer>", 0),
+    (GSM8K, "<think>24</think> <answer>She sold 72 clips</answer> 5", 1),
+    (GSM8K, "First \\boxed{24}, but on reflection \\boxed{72}", 1),
+    (GSM8K, "<answer>24, 72</answer>", 0),
+    (GSM8K, "$\\boxed{24}$ or $\\boxed{72}$", 0),
+    (GSM8K, "\\boxed{72}, that is \\boxed{7", 1),
+    (GSM8K, ".72", 0),
+    (GSM8K, "\\boxed{72!}", 0),
+    (GSM8K, "答案是 72", 1),
+    (GSM8K, "", 0),
+    ("2\\pi", "<answer>2π</answer>", 1),
+    ("1, 2", "\\boxed{2} and \\boxed{1}", 1),
+    ("#### 1,234", "The answer is $1234.00$", 1),
+    ("18", "#### $18", 1),
+    ("-3", "3", 0),
+    ("007", "007", 1),
+    (72, "\\boxed{72}", 1),
+    (0, "0", 1),
+    (0.00001, "\\boxed{10^{-5}}", 1),
+    ("\\frac{1}{2}", "It is 0.5", 1),
+    ("1/2", "<answer>\\dfrac{2}{4}</answer>", 1),
+    ("2\\sqrt{3}", "\\boxed{\\sqrt{12}}", 1),
+    ("2\\sqrt{3}", "\\boxed{2}", 0),
+    ("Expanding gives $\\boxed{x^2+2x+1}$.", "<answer>(x+1)^2</answer>", 1),
+    ("\\boxed{\\{1,2\\}}", "\\boxed{\\{2, 1\\}}", 1),
+    ("Paris", "The answer is paris.", 1),
+    ("Paris", "\\boxed{\\text{Paris}}", 1),
+    ("Paris", "\\boxed{Pairs}", 0),
+    ("Jean-Paul", "\\boxed{jean-paul}", 1),
+    ("B", "<answer>(B)</answer>", 1),
+    ("B", "A", 0),
+    (["1", "one"], "One", 1),
+    (None, "1", None),
+]
+
+
+def test_accuracy_through_the_real_path_from_a_background_thread(job):
+    rows = [{"prompt": reply or "-", "answer": gold} for gold, reply, _ in ANSWERS]
+    made = job("accuracy", rows=rows)
+
+    samples = [Sample(prompt, [5], reply, "stop") for prompt, (_, reply, _) in zip(made.prompts, ANSWERS, strict=True)]
+    scores = in_background(made.rewards.score, samples, 0, 1).result()
+    assert [(gold, reply, score) for (gold, reply, _), [score] in zip(ANSWERS, scores, strict=True)] == ANSWERS
+
+
+@pytest.fixture(scope="module")
+def verifier():
+    return make_verifier()
+
+
+@given(st.integers(-(10**9), 10**9), st.integers(-1, 1), st.sampled_from(["{}", "{:,}", "{}.", "${}$", "**{}**"]))
+def test_the_quick_verdict_agrees_with_math_verify(verifier, gold, error, form):
+    pair = Answer(str(gold), True), Answer(form.format(gold + error), True)
+    assert quick_verdict(*pair) == verifier(pair) == (error == 0)
+
+
+def test_an_answer_that_hangs_sympy_scores_0_and_the_rest_go_on():
+    with closing(AnswerChecker(seconds=1.5)) as check:
+        assert check(["\\boxed{9^{9^{9^{9}}}}", "\\boxed{4/2}"], ["2", "2"]) == [0, 1]
+        assert check.given_up == [0]
+
+
+def test_accuracy_needs_a_gold_answer(job):
+    with pytest.raises(UserError, match=r"needs a gold answer.*\['prompt', 'anwser'\]"):
+        job("accuracy", rows=[{"prompt": "Q", "anwser": "1"}])
+
+
+@given(st.lists(st.sampled_from(["<think>", "</think>", "<answer>", "</answer>", "\n", "x"]), max_size=3), st.data())
+def test_format_matches_its_definition(noise, data):
+    parts = ["<think>", "a", "</think>", " ", "<answer>", "b", "</answer>"]
+    for piece in noise:
+        parts.insert(data.draw(st.integers(0, len(parts))), piece)
+    text = "".join(parts)
+    assert Format()([text]) == [bool(re.fullmatch(r"(?s)<think>.*</think>\s*<answer>.*</answer>", text))]
+
+
+def test_format_counts_a_think_tag_that_the_template_wrote(job):
+    reply = "a</think><answer>1</answer>"
+    assert job("format").score(reply) == [[0, 0, 0]]
+    assert job("format", tokenizer=make_tokenizer(TEMPLATE + "<think>\n")).score(reply) == [[1, 1, 1]]
+
+
+def test_length_and_repetition_values(job):
+    rows = [{"prompt": "Q", "answer": "1"}]
+    made = job("cosine", "soft_overlong", rows=rows, max_completion_length=8, soft_cache_length=4)
+    cosine, overlong = made.score("1   ", "1       ", "", "2   ", "2     ")
+    assert cosine == pytest.approx([0.75, 0.5, -0.5, -0.25, -0.25 + 0.25 * 0.5**0.5])
+    assert overlong == [0, -1, 0, 0, -0.5]
+    assert job("repetition", rows=rows, repetition_n_grams=2).score("a b A B a", "a b c", "a") == [[-0.5, 0, 0]]
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        (dict(reward_weights=[1, 2]), "2 values for 1 rewards"),
+        (dict(cosine_max_len=5), "no effect unless --reward_funcs includes cosine"),
+        (dict(external_plugins=["nowhere.py"]), "no such file"),
+    ],
+)
+def test_conflicting_options(job, options, message):
+    with pytest.raises(UserError, match=message):
+        job("format", **options)
+
+
+@pytest.mark.parametrize("pad_token_id", [0, None])
+def test_a_reward_model_scores_each_row_as_it_would_alone(job, tmp_path, pad_token_id):
+    shape = SHAPE | dict(num_labels=1, pad_token_id=pad_token_id, max_position_embeddings=100)
+    model = AutoModelForSequenceClassification.from_config(AutoConfig.for_model("llama", **shape)).eval()
+    tokenizer = make_tokenizer("{% for m in messages %}[{{ m['content'] }}]{% endfor %}")
+    model.save_pretrained(tmp_path / "rm")
+    tokenizer.save_pretrained(tmp_path / "rm")
+    made = job("format", reward_model=[str(tmp_path / "rm")], rows=[{"prompt": "Q"}])
+    replies = ["a", "a longer one"]
+    alone = [model(torch.tensor([tokenizer.encode(f"[Q][{reply}]")])).logits.item() for reply in replies]
+    assert made.score(*replies, "x" * 100)[1] == pytest.approx([*alone, None], abs=1e-5)
+
+
+def test_a_language_model_is_refused_as_a_reward_model(job, model_dir):
+    with pytest.raises(UserError, match="not a sequence classifier"):
+        job("format", reward_model=[model_dir])
+
+
+@pytest.mark.parametrize(
+    ("reply", "score"),
+    [("Score: 3 at first.\n**Score:** 7.5/10", 0.75), ("score = 0", 0), ("Score: 4/5", None), ("Score: 11", None)],
+)
+def test_reading_a_judges_score(reply, score):
+    assert read_score(reply) == score
+
+
+@pytest.fixture
+def judge():
+    """A server that answers with the response it is asked to grade. Its first chat request fails."""
+    seen = []
+
+    class Handler(BaseHTTPRequestHandler):
+        def send(self, status, body):
+            self.send_response(status if self.headers["Authorization"] == "Bearer sesame" else 401)
+            self.end_headers()
+            self.wfile.write(json.dumps(body).encode())
+
+        def do_GET(self):
+            self.send(200, {"data": [{"id": "grader"}]})
+
+        def do_POST(self):
+            seen.append(request := json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
+            response = json.loads(request["messages"][1]["content"])["response"]
+            status = 503 if request is seen[0] else 400 if response == "refuse" else 200
+            self.send(status, {"choices": [{"message": {"content": response}}]})
+
+        def log_message(self, *args):
+            pass
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
+        yield f"http://127.0.0.1:{server.server_port}/v1", seen
+        server.shutdown()
+
+
+def test_the_judge_retries_and_leaves_an_unreadable_grade_unscored(job, judge):
+    url, seen = judge
+    made = job("judge", judge_base_url=url, judge_api_key="sesame", judge_prompt="Grade the rhyme.")
+    assert made.score("Score: 8", "Nice.") == [[0.8, None] * 3]
+    assert made.rewards.metrics == {"rewards/judge/failures": 3}
+    assert (len(seen), seen[0]["model"]) == (7, "grader")
+    assert "Grade the rhyme." in seen[0]["messages"][0]["content"] and "####" in seen[0]["messages"][1]["content"]
+    with pytest.raises(RunError, match=r"rows\.jsonl:1, the reward judge got no answer .*HTTP 400"):
+        made.score("refuse")
+    with pytest.raises(UserError, match="HTTP 401") as error:
+        job("judge", judge_base_url=url, judge_api_key="hunter2")
+    assert "hunter2" not in str(error.value)
