@@ -1,5 +1,6 @@
 """What rlft prints while a job runs."""
 
+import io
 import logging
 import os
 import sys
@@ -18,6 +19,8 @@ class _Terminal(logging.StreamHandler):
 
 def log_to_terminal() -> None:
     """Show the package's log on stderr. The other ranks would only repeat rank 0."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a locale that lacks a character must not end a run
     logger = logging.getLogger("rlft")
     logger.handlers = [_Terminal(sys.stderr)]
     logger.propagate = False
