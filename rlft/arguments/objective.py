@@ -38,7 +38,9 @@ class ObjectiveArguments(Group):
         "One importance ratio per token, one per completion (GSPO), or the latter with each token's own gradient.",
         only_if=_ReadBy("importance_sampling_level"),
     )
-    epsilon: float = option(0.2, "Clip the ratio below at 1 - epsilon.", at_least=0, only_if=_ReadBy("epsilon"))
+    epsilon: float = option(
+        0.2, "Clip the ratio below at 1 - epsilon.", at_least=0, aliases=("epsilon_low",), only_if=_ReadBy("epsilon")
+    )
     epsilon_high: float | None = option(
         None,
         "Clip the ratio above at 1 + epsilon_high. Default: epsilon. For cispo it is the cap itself, by default 5.",
@@ -150,40 +152,41 @@ class ObjectiveArguments(Group):
         yield from self._rollout_problems()
         if self.loss_type == "cispo" and self.upper_epsilon < 1:
             yield (
-                f"With loss_type cispo, epsilon_high is the cap of the ratio itself, so {self.upper_epsilon} would cap "
-                "every token. Give 1 or more, or leave it out for 5."
+                f"With --loss_type cispo, --epsilon_high is the cap of the ratio itself, so {self.upper_epsilon} "
+                "would cap every token. Give 1 or more, or leave it out for 5."
             )
         if self.scale_rewards == "gdpo" and self.advantage_estimator != "grpo":
-            yield f"scale_rewards gdpo has its own baseline. Leave out advantage_estimator {self.advantage_estimator}."
+            yield f"--scale_rewards gdpo has its own baseline. Drop --advantage_estimator {self.advantage_estimator}."
         if self.scale_rewards == "gdpo" and self.kl_in_reward:
-            yield "scale_rewards gdpo scales each reward by itself, so it has no total for kl_in_reward. Leave one out."
+            yield "--scale_rewards gdpo scales each reward by itself, so it has no total for --kl_in_reward. Drop one."
         if self.use_bias_correction_kl and self.kl_in_advantage:
-            yield "use_bias_correction_kl acts on a KL term in the loss. Leave it out, or set kl_in_reward false."
+            yield "--use_bias_correction_kl acts on a KL term in the loss. Drop it, or give --kl_in_reward false."
         if self.use_liger_loss:
             for feature in self._beyond_liger():
-                yield f"use_liger_loss cannot compute {feature}. Leave out use_liger_loss: rlft's own loss can."
+                yield f"--use_liger_loss cannot compute {feature}. Drop --use_liger_loss: rlft's own loss can."
 
     def _rollout_problems(self) -> Iterator[str]:
         mode = self.rollout_correction
         if self.vllm_importance_sampling_mode and self.rollout_importance_sampling_mode != "token_truncate":
-            yield "Give rollout_importance_sampling_mode or vllm_importance_sampling_mode, not both."
+            yield "Give --rollout_importance_sampling_mode or --vllm_importance_sampling_mode, not both."
         if self.vllm_importance_sampling_clip_min >= self.rollout_importance_sampling_threshold:
-            yield "vllm_importance_sampling_clip_min must be below rollout_importance_sampling_threshold."
+            yield "--vllm_importance_sampling_clip_min must be below --rollout_importance_sampling_threshold."
         if self.loss_type == "vespo" and mode and mode.startswith("sequence"):
-            yield f"loss_type vespo forms its own ratio per completion, so it needs a token_* rollout mode, not {mode}."
+            yield f"--loss_type vespo forms its own ratio per completion. Give a token_* rollout mode, not {mode}."
 
     def _beyond_liger(self) -> Iterator[str]:
         per_row = self.importance_sampling_level == "sequence"
         features = {
-            f"loss_type {self.loss_type}": self.loss_type not in LIGER_OBJECTIVES,
-            "importance_sampling_level sequence_token": self.importance_sampling_level == "sequence_token",
-            f"importance_sampling_level sequence with loss_type {self.loss_type}": per_row
+            f"--loss_type {self.loss_type}": self.loss_type not in LIGER_OBJECTIVES,
+            "--importance_sampling_level sequence_token": self.importance_sampling_level == "sequence_token",
+            f"--importance_sampling_level sequence with --loss_type {self.loss_type}": per_row
             and self.loss_type in ("cispo", "sapo", "vespo"),
-            "use_bias_correction_kl with importance_sampling_level sequence": per_row and self.use_bias_correction_kl,
-            "the token_mask rollout mode with loss_type vespo": self.loss_type == "vespo"
+            "--use_bias_correction_kl with --importance_sampling_level sequence": per_row
+            and self.use_bias_correction_kl,
+            "the token_mask rollout mode with --loss_type vespo": self.loss_type == "vespo"
             and self.rollout_correction == "token_mask",
-            "off_policy_sequence_mask_delta": self.off_policy_sequence_mask_delta is not None,
-            "top_entropy_quantile": self.top_entropy_quantile < 1,
-            "entropy_coef": self.entropy_coef != 0,
+            "--off_policy_sequence_mask_delta": self.off_policy_sequence_mask_delta is not None,
+            "--top_entropy_quantile": self.top_entropy_quantile < 1,
+            "--entropy_coef": self.entropy_coef != 0,
         }
         return (feature for feature, used in features.items() if used)

@@ -2,11 +2,13 @@
 
 from rlft.loss.fused import LossOutput, score_tokens
 from rlft.loss.head import Head
+from rlft.loss.module import FusedGRPOLoss
 from rlft.loss.policy import high_entropy_mask, policy_loss, row_weights
 from rlft.loss.terms import LossInputs
 from rlft.objectives import Tokens, register_objective
 
 __all__ = [
+    "FusedGRPOLoss",
     "Head",
     "LossInputs",
     "LossOutput",

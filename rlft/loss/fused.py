@@ -3,7 +3,9 @@
 It knows nothing of objectives: autograd turns the loss into one weight per token.
 """
 
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
@@ -11,6 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from rlft.errors import UserError
 from rlft.loss.head import Head, Scores, TorchSoftmax
 
 
@@ -37,8 +40,8 @@ class TokenLoss:
 @torch.no_grad()
 def score_tokens(hidden: Tensor, head: Head, targets: Tensor, temperature: float) -> Scores:
     """The fp32 log-probs [N] of `targets` and entropies [N] for `hidden` [N, H], exactly as the loss computes them."""
-    hidden, softmax = _prepare(hidden, head, temperature)
-    with torch.autocast(hidden.device.type, enabled=False):
+    hidden, targets, softmax = _prepare(hidden, head, targets, temperature)
+    with _launching(hidden):
         return _score(softmax, hidden, targets)
 
 
@@ -48,16 +51,49 @@ def fused_loss(hidden: Tensor, head: Head, targets: Tensor, temperature: float, 
         scores = score_tokens(hidden, head, targets, temperature)
         totals = _totals(*loss.terms(slice(0, len(targets)), scores))
         return LossOutput(totals.pop("loss"), *scores, totals)
-    hidden, softmax = _prepare(hidden, head, temperature)
-    with torch.autocast(hidden.device.type, enabled=False):
+    hidden, targets, softmax = _prepare(hidden, head, targets, temperature)
+    with _launching(hidden):
         return LossOutput(*_FusedLoss.apply(hidden, softmax.head.weight, softmax.head.bias, targets, softmax, loss))
 
 
-def _prepare(hidden: Tensor, head: Head, temperature: float) -> tuple[Tensor, TorchSoftmax]:
-    """Choose the back end, and bring the operands to the dtype that it multiplies in."""
-    dtype = torch.promote_types(head.weight.dtype, torch.float32)
-    bias = None if head.bias is None else head.bias.to(dtype)
-    return hidden.to(dtype), TorchSoftmax(replace(head, weight=head.weight.to(dtype), bias=bias), temperature)
+def _prepare(hidden: Tensor, head: Head, targets: Tensor, temperature: float) -> tuple[Tensor, Tensor, TorchSoftmax]:
+    """Choose the back end, and bring the operands to the dtype and layout that it multiplies in."""
+    device, (vocab, width) = hidden.device, head.weight.shape
+    bias_fits = head.bias is None or head.bias.shape == (vocab,)
+    if targets.dim() != 1 or hidden.shape != (len(targets), width) or not bias_fits:  # a kernel would read past them
+        operands = {"hidden": hidden, "targets": targets, "weight": head.weight, "bias": head.bias}
+        shapes = ", ".join(f"{name} {list(value.shape)}" for name, value in operands.items() if value is not None)
+        raise UserError(f"The head needs hidden [N, H], targets [N], weight [V, H] and bias [V], but got {shapes}.")
+    if _uses_triton(head, device):
+        from rlft.loss.triton_softmax import TritonSoftmax  # Triton is only installed on Linux
+
+        backend: type[TorchSoftmax] = TritonSoftmax
+        dtype = torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else head.weight.dtype
+    else:
+        backend, dtype = TorchSoftmax, torch.promote_types(head.weight.dtype, torch.float32)
+    bias = None if head.bias is None else head.bias.to(torch.promote_types(dtype, torch.float32)).contiguous()
+    head = replace(head, weight=_aligned(head.weight, dtype), bias=bias)
+    return _aligned(hidden, dtype), targets.long().contiguous(), backend(head, temperature)
+
+
+def _uses_triton(head: Head, device: torch.device) -> bool:
+    if head.backend != "auto":
+        return head.backend == "triton"
+    if device.type != "cuda" or torch.version.hip or head.weight.dtype == torch.float64:
+        return False
+    return sys.platform == "linux" and torch.cuda.get_device_capability(device) >= (8, 0)
+
+
+def _aligned(matrix: Tensor, dtype: torch.dtype) -> Tensor:
+    matrix = matrix.to(dtype).contiguous()
+    return matrix.clone() if matrix.data_ptr() % 16 else matrix
+
+
+@contextmanager
+def _launching(hidden: Tensor) -> Iterator[None]:
+    """Triton launches on the current device, and autocast must not round what is meant to be fp32."""
+    with torch.cuda.device_of(hidden), torch.autocast(hidden.device.type, enabled=False):
+        yield
 
 
 def _even_spans(count: int, limit: int) -> list[slice]:
@@ -199,7 +235,7 @@ class _FusedLoss(torch.autograd.Function):
             gradients.scale(logprob_grads * factor * upstream, upstream)
         else:
             gradients = _Gradients(softmax, hidden, ctx.needs_input_grad)
-            with torch.autocast(hidden.device.type, enabled=False):
+            with _launching(hidden):
                 for span in _even_spans(len(targets), softmax.chunk_tokens):
                     scores = Scores(logprobs[span], entropy[span])
                     grads = Scores(logprob_grads[span] * upstream, entropy_grads[span] * upstream)

@@ -59,6 +59,7 @@ class TorchSoftmax:
     def gradient(self, hidden: Tensor, targets: Tensor, scores: Scores, grads: Scores) -> Tensor:
         """A loss's gradient [n, V] with respect to `hidden @ weight.T + bias`, from its gradients for `scores`."""
         _, probs, all_logprobs, cap_slope = self._softmax(hidden, targets)
+        probs.scatter_(1, targets[:, None], scores.logprobs.exp()[:, None])
         through_entropy = all_logprobs.add_(scores.entropy[:, None]).mul_(probs).mul_(grads.entropy[:, None])
         probs.scatter_(1, targets[:, None], scores.logprobs.expm1()[:, None])
         result = through_entropy.addcmul_(probs, grads.logprobs[:, None]).mul_(-self.head.scale / self.temperature)

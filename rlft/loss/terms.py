@@ -1,5 +1,6 @@
 """The whole loss of a token: an objective's policy term, its masks and rollout ratio, then KL and entropy."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -28,6 +29,11 @@ class LossInputs:
     rollout_ratio: Tensor | None = None  # [N], ready-made, in place of the one from `rollout_logprobs`
 
 
+def on_device(values: Sequence[float], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """A list as a tensor, without waiting for the work that the device has queued."""
+    return torch.tensor(values, dtype=dtype, pin_memory=device.type == "cuda").to(device, non_blocking=True)
+
+
 class PolicyTerms:
     """Called with the scores of a span of tokens, it gives each one's weighted loss and metrics."""
 
@@ -49,8 +55,7 @@ class PolicyTerms:
     @cached_property
     def rows(self) -> Rows:
         targets = self.inputs.targets
-        lengths = torch.tensor(self.inputs.lengths, dtype=torch.long, pin_memory=targets.is_cuda)
-        lengths = lengths.to(targets.device, non_blocking=True)
+        lengths = on_device(self.inputs.lengths, torch.long, targets.device)
         return Rows(torch.repeat_interleave(lengths, output_size=len(targets)), lengths)
 
     def __call__(self, span: slice, scores: Scores) -> tuple[Tensor, dict[str, Tensor]]:

@@ -22,8 +22,9 @@ def advantages(
     """
     scores, weights = scores.double(), weights.double()
     if objective.reward_scaling == "gdpo":
-        per_function = _standardize(scores.unflatten(0, (-1, group_size)), dim=1).flatten(0, 1)
-        return _standardize(total_rewards(per_function, weights), dim=0).nan_to_num().float()
+        groups = scores.unflatten(0, (-1, group_size))
+        summed = total_rewards((_center(groups, dim=1) / _spread(groups, dim=1)).flatten(0, 1), weights)
+        return (summed / _spread(summed, dim=0)).nan_to_num().float()  # a sum of centred terms is centred
 
     rewards = total_rewards(scores, weights)
     if objective.kl_in_advantage:
@@ -55,7 +56,3 @@ def _center(values: Tensor, dim: int) -> Tensor:
 def _spread(values: Tensor, dim: int) -> Tensor:
     squares = _center(values, dim).square().nansum(dim, keepdim=True)
     return (squares / (_count(values, dim) - 1).clamp(min=1)).sqrt() + SPREAD_FLOOR
-
-
-def _standardize(values: Tensor, dim: int) -> Tensor:
-    return _center(values, dim) / _spread(values, dim)
