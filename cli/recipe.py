@@ -40,7 +40,7 @@ class RecipeLoader(yaml.SafeLoader):
 
 # Inside a mapping no type is declared. YAML 1.1 would read `1e-6` there as text, and a date as no JSON value.
 RecipeLoader.add_implicit_resolver(TAG + "float", re.compile(r"[-+]?[\d.]*\d[eE][-+]?\d+$"), list("-+.0123456789"))
-RecipeLoader.add_constructor(TAG + "timestamp", RecipeLoader.construct_yaml_str)
+RecipeLoader.add_constructor(TAG + "timestamp", lambda _, node: node.value)
 
 
 def _keep_text(node: yaml.Node) -> None:

@@ -70,13 +70,13 @@ class Option:
 
 
 @cache
-def inner_groups(group: type[Group]) -> dict[str, type[Group]]:
+def inner_groups(group: type) -> dict[str, type[Group]]:
     hints = get_type_hints(group)
     return {each.name: hints[each.name] for each in fields(group) if "spec" not in each.metadata}
 
 
 @cache
-def options_of(job: type[Group], path: tuple[str, ...] = ()) -> dict[str, Option]:
+def options_of(job: type, path: tuple[str, ...] = ()) -> dict[str, Option]:
     """Every option of a job by name, in the order of declaration."""
     hints, title = get_type_hints(job), (job.__doc__ or "").splitlines()[0]
     options: dict[str, Option] = {}

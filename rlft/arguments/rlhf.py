@@ -99,6 +99,8 @@ class RLHFArguments(Group):
         if not self.reward.external_plugins:
             yield from _loss_type_problems(self.objective.loss_type)
         yield from batch_problems(self.batch, self.grpo)
+        if self.grpo.async_generate:
+            yield from self.engine.async_problems()
         if self.optimization.max_steps == 0:
             yield "--max_steps 0 would train nothing. Use -1 to follow num_train_epochs, or --dry_run true to check."
         if self.model.quant_method and self.tuner.tuner_type != "lora":

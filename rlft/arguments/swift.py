@@ -40,6 +40,10 @@ IGNORED = {
         move_model_batches enable_flattened_weight_sync vllm_server_group_port""",
     "the engine runs in each training process, or wherever `rlft deploy` was started": """
         num_infer_workers vllm_device lmdeploy_device""",
+    "a server holds one copy of the model; for more, start more servers and name them all to the trainer": """
+        vllm_data_parallel_size data_parallel_size""",
+    "`rlft infer` always samples with the embedded engine, and prints whole replies": "infer_backend stream",
+    "an adapter is applied as it is loaded; `rlft export` writes merged weights": "merge_lora",
     "rlft sets the engine up itself": """
         vllm_use_async_engine vllm_disable_custom_all_reduce vllm_disable_cascade_attn""",
     "rlft sets the process group up itself": """
@@ -84,7 +88,6 @@ REFUSED = {
         disable_auto_column_mapping train_dataloader_shuffle""",
     "give vLLM's own argument in --vllm_engine_kwargs": """
         vllm_quantization vllm_enable_expert_parallel vllm_speculative_config vllm_reasoning_parser""",
-    "start one `rlft deploy` for each copy of the model, and name them all to the trainer": "vllm_data_parallel_size",
     "set SWANLAB_MODE instead": "swanlab_mode",
     "results stay on this machine; upload them with `hf upload`": "push_to_hub hub_model_id hub_private_repo",
 }

@@ -2,9 +2,11 @@
 
 import math
 import mmap
+import os
 from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import groupby, islice, takewhile
 from pathlib import Path
 from typing import Any
@@ -14,6 +16,7 @@ from rlft.report.metrics import read_record
 STEPS_SHOWN = 20
 GROUP_LIMIT = 32
 TEXT_LIMIT = 4000
+HEADLINE_LIMIT = 110
 MARKUP = 300  # about what the page spends on one completion, besides its text
 
 Record = dict[str, Any]
@@ -56,6 +59,16 @@ class Step:
     number: int
     groups: list[Group]
     whole: bool  # no group was left out
+
+    @cached_property
+    def _shared_start(self) -> int:
+        """Where the line begins in which the prompts first differ; before it is the template and the system prompt."""
+        shared = os.path.commonprefix([group.prompt for group in self.groups])  # noqa: RUF071 (text, not paths)
+        return shared.rfind("\n") + 1
+
+    def headline(self, group: Group) -> str:
+        own = group.prompt[self._shared_start :]
+        return own[:HEADLINE_LIMIT] if len(self.groups) > 1 and own else group.prompt[-HEADLINE_LIMIT:]
 
 
 def read_steps(path: Path, wanted: Sequence[int], budget: int) -> tuple[list[Step], bool]:

@@ -2,12 +2,14 @@
 
 import json
 import math
+import random
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 PARSED_BYTES = 12 << 20  # a larger log is sampled
+END_BYTES = 4 << 10  # but its lines this near to an end are all read
 LARGEST = 1e100  # keeps the arithmetic of an axis finite
 PHASES = ("rollout", "reward", "score", "update", "sync")
 
@@ -21,11 +23,12 @@ class Metrics:
     reward_by_seconds: Points = field(default_factory=list)
     steps: int = 0
     timed_steps: int = 0
+    total_seconds: float = 0.0  # less than the phases' sum where they overlap
     notes: list[str] = field(default_factory=list)
 
     @property
     def step_seconds(self) -> float:
-        return sum(self.seconds.values()) / max(self.timed_steps, 1)
+        return self.total_seconds / max(self.timed_steps, 1)
 
     def add(self, record: dict[str, Any]) -> list[str]:
         """Take one log line, and return the names of its values that are not finite."""
@@ -41,9 +44,10 @@ class Metrics:
             # A line holds seconds per step, and stands for every step since the line before it.
             for phase, seconds in times.items():
                 self.seconds[phase] += seconds * (step - self.timed_steps)
+            self.total_seconds += numbers.get("step_time", sum(times.values())) * (step - self.timed_steps)
             self.timed_steps = step
             if "reward" in numbers:
-                self.reward_by_seconds.append((sum(self.seconds.values()), numbers["reward"]))
+                self.reward_by_seconds.append((self.total_seconds, numbers["reward"]))
         return broken
 
 
@@ -61,17 +65,19 @@ def read_metrics(path: Path) -> Metrics:
     metrics, broken, damaged = Metrics(), Counter[str](), 0
     size = path.stat().st_size
     stride, position = max(1, math.ceil(size / PARSED_BYTES)), 0
+    dice = random.Random(0)  # a fixed stride could fall in step with the rollouts, and see only one kind of line
     with path.open("rb") as file:
-        for number, line in enumerate(file):
+        for line in file:
+            inside = END_BYTES < position < size - END_BYTES - len(line)
             position += len(line)
-            if number % stride and b'"eval_' not in line and position < size:
+            if inside and dice.randrange(stride) and b'"eval_' not in line:
                 continue
             if record := read_record(line):
                 broken.update(metrics.add(record))
             elif line.strip():
                 damaged += 1
     if stride > 1:
-        metrics.notes.append(f"The log is large: 1 in {stride} training lines was read, and every evaluation.")
+        metrics.notes.append(f"The log is large: about 1 in {stride} training lines was read, and every evaluation.")
     if damaged:
         metrics.notes.append(f"{damaged} damaged line(s) of {path.name} were skipped.")
     if broken:

@@ -17,7 +17,10 @@ LOG = "logging.jsonl"
 MAX_RUNS = 16
 MAX_CHARTS = 120
 TEXT_BUDGET = 3_000_000  # characters of completions, shared by the runs
-FIRST_CHARTS = ("reward", "eval_reward", "reward_std", "frac_reward_zero_std", "completions/mean_length", "entropy")
+FIRST_CHARTS = (
+    *("reward", "eval_reward", "frac_reward_zero_std", "completions/mean_length", "completions/clipped_ratio"),
+    *("entropy/mean", "kl", "grad_norm"),
+)
 CLOCKS = {"epoch", "elapsed_time", "remaining_time"}  # not worth a chart
 
 
@@ -81,7 +84,7 @@ def _short_name(folder: Path, folders: list[Path]) -> str:
 
 def _chart_order(name: str) -> tuple[int, bool, str]:
     rank = FIRST_CHARTS.index(name) if name in FIRST_CHARTS else len(FIRST_CHARTS) + ("rewards/" not in name)
-    return rank, "/" in name, name
+    return rank, name.startswith("eval_"), name
 
 
 def _render(runs: list[Run], wanted: Sequence[int]) -> str:
@@ -93,7 +96,7 @@ def _render(runs: list[Run], wanted: Sequence[int]) -> str:
         for name in names[:MAX_CHARTS]
     ]
     if timed := {i: run.metrics.reward_by_seconds for i, run in enumerate(runs) if run.metrics.reward_by_seconds}:
-        curves.insert(1, charts.make_chart("reward, against seconds of training", timed))
+        curves.insert(1, charts.make_chart("reward against seconds", timed))
     options = {name: [run.options.get(name) for run in runs] for each in runs for name in each.options}
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).parent),
@@ -123,7 +126,7 @@ def _number(value: Any) -> str:
 
 def _duration(seconds: float) -> str:
     if seconds < 120:
-        return f"{seconds:.3g} s"
+        return f"{round(seconds, 3):.3g} s"
     return f"{seconds / 60:.1f} min" if seconds < 7200 else f"{seconds / 3600:.1f} h"
 
 

@@ -137,6 +137,17 @@ def test_any_curve_fits_its_chart(values, repeats):
     assert all(math.isfinite(float(label)) for _, label in chart.y_ticks)
 
 
+def test_a_groups_headline_skips_what_all_prompts_share():
+    groups = [completions.Group("Be brief. " * 50 + f"\nWhat is {n}?", [], 0) for n in (1, 2)]
+    assert completions.Step(1, groups, whole=True).headline(groups[1]) == "What is 2?"
+
+
+def test_overlapping_phases_do_not_lengthen_the_run(tmp_path):
+    times = {"reward": 1.0, "time/rollout": 3.0, "time/update": 2.0, "step_time": 3.0}
+    read = metrics.read_metrics(write_lines(tmp_path / "log", [{"step": step} | times for step in (1, 5, 10)]))
+    assert (read.step_seconds, read.seconds["update"], read.reward_by_seconds[-1]) == (3, 20, (30, 1))
+
+
 def test_a_spike_survives_thinning():
     (curve,) = charts.make_chart("loss", {0: [(step, float(step == 777)) for step in range(5000)]}).curves
     assert min(y for _, y in curve.band) == charts.TOP
