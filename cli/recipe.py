@@ -12,6 +12,7 @@ import yaml
 from rlft.errors import UserError
 
 MAX_BYTES = 1 << 20
+MAX_KEYS = 1000
 TAG = "tag:yaml.org,2002:"
 
 
@@ -77,6 +78,8 @@ def read_recipe(path: str) -> tuple[dict[str, Any], dict[str, str]]:
         raise UserError(f"Cannot read the recipe {path}: {error}") from None
     if not isinstance(options, dict) or not all(isinstance(name, str) for name in options):
         raise UserError(f"The recipe {path} must be a mapping of options, with lines such as `model: NAME`.")
+    if len(options) > MAX_KEYS:
+        raise UserError(f"The recipe {path} has over {MAX_KEYS} keys. Data goes after --dataset.")
     options.pop("versions", None)  # so that a run's args.json is a recipe too
     return options, _variables(path, options.pop("env", None)) | _variables(path, options.pop("ENV", None))
 

@@ -1,11 +1,13 @@
 """How an option is declared. Flags, YAML keys, help, checks and the options page all read these declarations."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import MISSING, dataclass, field, fields
 from functools import cache
-from typing import Any, Self, get_type_hints
+from typing import Any, Self, TypeVar, cast, get_type_hints
 
 REQUIRED: Any = MISSING
+Function = TypeVar("Function", bound=Callable)
+_cached = cast("Callable[[Function], Function]", cache)  # mypy does not take a class as a cache's key
 
 
 @dataclass(frozen=True)
@@ -69,14 +71,14 @@ class Option:
     path: tuple[str, ...]  # the fields that lead from the job to the option's group
 
 
-@cache
-def inner_groups(group: type) -> dict[str, type[Group]]:
+@_cached
+def inner_groups(group: type[Group]) -> dict[str, type[Group]]:
     hints = get_type_hints(group)
     return {each.name: hints[each.name] for each in fields(group) if "spec" not in each.metadata}
 
 
-@cache
-def options_of(job: type, path: tuple[str, ...] = ()) -> dict[str, Option]:
+@_cached
+def options_of(job: type[Group], path: tuple[str, ...] = ()) -> dict[str, Option]:
     """Every option of a job by name, in the order of declaration."""
     hints, title = get_type_hints(job), (job.__doc__ or "").splitlines()[0]
     options: dict[str, Option] = {}

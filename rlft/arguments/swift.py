@@ -93,7 +93,7 @@ REFUSED = {
 }
 
 # Values that earlier releases took, for options that rlft declares.
-OLD_VALUES = {"scale_rewards": {"true": "group", "false": "none"}, "torch_dtype": {"auto": None}}
+OLD_VALUES: dict[str, dict] = {"scale_rewards": {"true": "group", "false": "none"}, "torch_dtype": {"auto": None}}
 
 
 def current_value(name: str, value: Any) -> Any:

@@ -106,6 +106,7 @@ def test_variables_count_unless_already_set(read):
         (BASE + "ENV: {NPROC_PER_NODE: two}", "NPROC_PER_NODE must be a whole number"),
         ((BASE + "system: café.").encode("cp1252"), "Save it as UTF-8"),
         pytest.param("#" * 2**21, "larger than 1 MiB", id="huge"),
+        pytest.param("".join(f"row{i}: x\n" for i in range(1001)), "over 1000 keys", id="data"),
     ],
 )
 def test_a_bad_recipe_is_explained(read, text, message):
