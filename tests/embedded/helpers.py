@@ -3,6 +3,8 @@ import random
 import torch
 from peft import LoraConfig, get_peft_model
 
+from rlft.rollout.embedded.forward import Forward
+from rlft.rollout.embedded.wave import generate
 from rlft.rollout.engine import Request
 from tests.tiny import VOCAB
 
@@ -19,6 +21,12 @@ def with_lora(model, **options):
     """An adapter that already changes the model."""
     config = LoraConfig(**{"r": 4, "target_modules": "all-linear", "init_lora_weights": False, **options})
     return get_peft_model(model, config).eval()
+
+
+@torch.no_grad()
+def decode(decoder_type, model, requests, sampling):
+    """Sample with this decoder, whichever the engine would choose."""
+    return generate(decoder_type(Forward(model).merged()), requests, sampling, tokenizer=None, budget=2**32)
 
 
 @torch.no_grad()

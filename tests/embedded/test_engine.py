@@ -3,10 +3,10 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from rlft.errors import RunError
-from rlft.rollout.embedded import EmbeddedEngine, forward, wave
+from rlft.rollout.embedded import EmbeddedEngine, wave
 from rlft.rollout.embedded.stock import CachedDecoder, PlainDecoder
 from rlft.rollout.engine import Request, Sampling
-from tests.embedded.helpers import STOPS, gaps, ids, make_requests, stock_logprobs, with_lora
+from tests.embedded.helpers import STOPS, decode, gaps, ids, make_requests, stock_logprobs, with_lora
 from tests.tiny import FAMILIES, SLIDING, VOCAB, make_model, make_tokenizer
 
 TOKENIZER = make_tokenizer()
@@ -67,8 +67,7 @@ def test_samples_do_not_depend_on_order_split_or_decoder(monkeypatch):
     assert ids(engine.generate(requests[:4], UNEVEN) + engine.generate(requests[4:], UNEVEN)) == together
     monkeypatch.setattr(wave, "MAX_ROWS", 2)
     assert ids(engine.generate(requests, UNEVEN)) == together
-    engine.decoder_type = PlainDecoder
-    assert ids(engine.generate(requests, UNEVEN)) == together
+    assert ids(decode(PlainDecoder, model, requests, UNEVEN)) == together
 
 
 def test_prompts_are_read_once_and_finished_rows_leave():
@@ -85,10 +84,36 @@ def test_waves_follow_free_memory(monkeypatch, memory, most_rows):
     model, requests = make_model(), make_requests(lengths=(2, 3), group=8)
     engine = EmbeddedEngine(model, TOKENIZER)
     together = engine.generate(requests, UNEVEN)
-    monkeypatch.setattr(forward, "CPU_MEMORY", memory)
+    monkeypatch.setattr("rlft.rollout.embedded.engine.free_bytes", lambda _: memory)
     shapes = record_input_shapes(model)
     assert ids(engine.generate(requests, UNEVEN)) == ids(together)
     assert most_rows / 2 <= max(rows for rows, _ in shapes) <= most_rows
+
+
+def test_a_wave_that_runs_out_of_memory_is_split():
+    def run_out(_, args):
+        if len(args[0]) > most_rows:
+            raise torch.OutOfMemoryError
+
+    model, requests = make_model(), make_requests()
+    engine = EmbeddedEngine(model, TOKENIZER)
+    together = ids(engine.generate(requests, UNEVEN))
+    model.get_input_embeddings().register_forward_pre_hook(run_out)
+    most_rows = 2
+    assert ids(engine.generate(requests, UNEVEN)) == together
+    most_rows = 0
+    with pytest.raises(RunError, match="Out of memory"):
+        engine.generate(requests, UNEVEN)
+
+
+def test_longrope_switches_for_each_row_at_its_own_length():
+    rope = dict(rope_type="longrope", rope_theta=100.0, short_factor=[1.0] * 8, long_factor=[4.0] * 8)
+    model = make_model("phi3", rope_parameters=rope, original_max_position_embeddings=16)
+    requests, sampling = make_requests(lengths=(3, 13, 18), group=2), Sampling(max_tokens=8)
+    engine = EmbeddedEngine(model, TOKENIZER)
+    cached = engine.generate(requests, sampling)
+    assert engine.decoder_type is CachedDecoder
+    assert ids(cached) == ids(decode(PlainDecoder, model, requests, sampling))
 
 
 def test_a_stop_token_is_kept_and_a_cut_reply_gets_no_ending():
@@ -170,6 +195,15 @@ def test_lora_is_merged_into_a_copy():
     engine.generate(requests, UNEVEN)
     assert not calls
     assert all(torch.equal(tensor, before[name]) for name, tensor in model.state_dict().items())
+
+
+def test_wide_layers_give_the_same_logprobs_and_are_left_as_they_were():
+    model, requests = make_model("phi", intermediate_size=2048), make_requests()
+    model.model.layers[0].mlp.fc1.bias.data.normal_()
+    engine = EmbeddedEngine(model, TOKENIZER)
+    assert gaps(model, requests, engine.generate(requests, UNEVEN), UNEVEN.temperature).max() < 1e-4
+    assert engine.decoder_type is CachedDecoder
+    assert not any("forward" in vars(module) for module in model.modules())
 
 
 def test_broken_weights_stop_the_run():

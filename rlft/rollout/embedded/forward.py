@@ -1,7 +1,8 @@
 """Calls to the model's own forward: in lockstep on all ranks under FSDP2, and otherwise with LoRA merged."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from functools import partial
 from inspect import signature
 from itertools import chain
 from typing import Any
@@ -15,24 +16,22 @@ from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 from transformers import PreTrainedModel
 
+from rlft.errors import RunError
+from rlft.model.lora import causal_lm, lora_layers
+from rlft.model.memory import free_bytes
+from rlft.model.overrides import Override
 from rlft.model.weights import merged_weight
 
-CPU_MEMORY = 4 * 2**30  # fixed, because in half precision the split into waves can change a sample
+OUT_OF_MEMORY = "Out of memory while sampling. Lower --max_completion_length or --max_length, or add GPUs."
 
 
-def free_memory(device: torch.device) -> int:
-    if device.type != "cuda":
-        return CPU_MEMORY
-    free, total = torch.cuda.mem_get_info(device)
-    allowed = int(total * torch.cuda.get_per_process_memory_fraction(device))
-    return min(free + torch.cuda.memory_reserved(device), allowed) - torch.cuda.memory_allocated(device)
-
-
-def is_mergeable(layer: nn.Module) -> bool:
+def _is_mergeable(layer: LoraLayer) -> bool:
     """Whether this is plain LoRA on a layer's `weight`. Other adapters run as they do in training."""
-    if not isinstance(layer, LoraLayer) or hasattr(layer, "parameter_name"):
-        return False
-    return not layer.lora_variant and not any(layer.lora_bias.values())
+    return not (hasattr(layer, "parameter_name") or layer.lora_variant or any(layer.lora_bias.values()))
+
+
+def _onednn_linear(layer: nn.Linear, x: Tensor) -> Tensor:
+    return nn.functional.linear(x.to_mkldnn(), layer.weight, layer.bias).to_dense()
 
 
 class Forward:
@@ -40,7 +39,7 @@ class Forward:
 
     def __init__(self, model: PreTrainedModel | PeftModel) -> None:
         # Adapters sit inside the base model, and PEFT's wrapper would skip the hooks that FSDP2 puts on it.
-        self.model = model.get_base_model() if isinstance(model, PeftModel) else model
+        self.model = causal_lm(model)
         self.config = self.model.config.get_text_config()
         self.parameters = signature(self.model.forward).parameters
         self.sharded = [module for module in self.model.modules() if isinstance(module, FSDPModule)]
@@ -69,12 +68,31 @@ class Forward:
     def has_whole_weights(self) -> bool:
         return not self.sharded and not getattr(self.model, "is_quantized", False)
 
+    @property
+    def cache_bytes(self) -> int:
+        """Per token, if every layer keeps keys and values."""
+        heads = getattr(self.config, "num_attention_heads", 1)
+        width = getattr(self.config, "head_dim", None) or self.config.hidden_size // heads
+        kv_heads = getattr(self.config, "num_key_value_heads", None) or heads
+        return 2 * self.config.num_hidden_layers * kv_heads * width * self.dtype.itemsize
+
+    @property
+    def logit_bytes(self) -> int:
+        """Per row: the sampler's fp32 copies of the logits, a sort's included."""
+        return 40 * self.config.vocab_size
+
+    def pass_bytes(self, rows: int, length: int) -> int:
+        """One layer's activations, with its scores if attention is eager, or else the mask of a padded batch."""
+        eager = self.config._attn_implementation == "eager"
+        per_pair = 12 * getattr(self.config, "num_attention_heads", 1) if eager else 6 * (rows > 1)
+        return rows * length * (32 * self.config.hidden_size * self.dtype.itemsize + per_pair * length)
+
     def merged(self) -> "Forward":
         """The same function without adapter layers, where memory allows. All other weights are shared."""
-        adapted = [module for module in self.model.modules() if is_mergeable(module)]
+        adapted = [layer for layer in lora_layers(self.model) if _is_mergeable(layer)]
         if not adapted or not self.has_whole_weights:
             return self
-        if self.device.type == "cuda" and sum(layer.weight.nbytes for layer in adapted) > free_memory(self.device) / 2:
+        if sum(layer.weight.nbytes for layer in adapted) > free_bytes(self.device) / 2:
             return self
         # deepcopy uses what it finds in the memo in place of a copy.
         memo: dict[int, Any] = {id(shared): shared for shared in chain(self.model.parameters(), self.model.buffers())}
@@ -83,11 +101,23 @@ class Forward:
             plain.weight = nn.Parameter(merged_weight(layer), requires_grad=False)
         return Forward(copy.deepcopy(self.model, memo))
 
+    def faster_linears(self) -> Iterator[Override]:
+        """On x86, torch sends fp32 products to MKL, which takes up to twice as long as oneDNN on AMD processors."""
+        if self.device.type == "cpu" and torch.backends.mkl.is_available() and self.has_whole_weights:
+            for layer in self.model.modules():
+                if type(layer) is nn.Linear and layer.weight.dtype == torch.float32 and layer.weight.numel() > 2**16:
+                    yield layer, "forward", partial(_onednn_linear, layer)
+
     def _call(self, input_ids: Tensor, last: int, **inputs: Any) -> Any:
         inputs["logits_to_keep"] = last
         for optional in {"logits_to_keep", "position_ids"} - self.parameters.keys():
             inputs.pop(optional, None)
-        return self.model(input_ids=input_ids, **inputs)
+        try:
+            return self.model(input_ids=input_ids, **inputs)
+        except torch.OutOfMemoryError as error:
+            if self.sharded:  # the other ranks wait inside this pass, so it cannot be tried again
+                raise RunError(OUT_OF_MEMORY) from error
+            raise
 
     def _any_rank_busy(self, busy: bool) -> bool:
         if not self.sharded:

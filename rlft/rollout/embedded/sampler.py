@@ -54,7 +54,7 @@ def _truncate(probs: Tensor, sampling: Sampling) -> Tensor:
     """Zero what top-k, and then top-p of the rest, remove. Tokens as likely as the last one kept stay too."""
     if not is_truncated(sampling):
         return probs
-    top = probs.topk(min(sampling.top_k or probs.shape[-1], probs.shape[-1])).values
+    top, _ = probs.topk(sampling.top_k) if 0 < sampling.top_k < probs.shape[-1] else probs.sort(descending=True)
     sums = top.cumsum(-1)
     last = (sums[:, :-1] < sampling.top_p * sums[:, -1:]).sum(-1, keepdim=True)
     return probs.where(probs >= top.gather(1, last), 0)

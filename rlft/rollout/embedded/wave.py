@@ -11,6 +11,7 @@ from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
 from rlft.errors import RunError
+from rlft.rollout.embedded.forward import OUT_OF_MEMORY
 from rlft.rollout.embedded.sampler import draw_uniforms
 from rlft.rollout.engine import Completion, Request, Sampling
 from rlft.rollout.stop_words import stop_word_end
@@ -69,13 +70,18 @@ class Decoder(Protocol):
 def generate(
     decoder: Decoder, requests: Sequence[Request], sampling: Sampling, tokenizer: PreTrainedTokenizerBase, budget: int
 ) -> list[Completion]:
-    """Sample every request, in waves that each fit into `budget` bytes."""
+    """Sample every request, in waves that each fit into `budget` bytes. A wave that does not after all is halved."""
     waiting = sorted(range(len(requests)), key=lambda i: len(requests[i].prompt_ids))  # less padding
     completions: dict[int, Completion] = {}
     while len(completions) < len(requests):
         chosen = waiting[len(completions) : len(completions) + MAX_ROWS]
         wave = _largest_wave(decoder, [requests[i] for i in chosen], sampling, budget)
-        completions.update(zip(chosen, _decode(decoder.start(wave), wave, tokenizer), strict=False))
+        try:
+            completions.update(zip(chosen, _decode(decoder.start(wave), wave, tokenizer), strict=False))
+        except torch.OutOfMemoryError as error:
+            if wave.rows == 1:
+                raise RunError(OUT_OF_MEMORY) from error
+            budget = decoder.memory(wave) // 2
     return [completions[i] for i in range(len(requests))]
 
 
