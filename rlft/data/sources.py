@@ -1,6 +1,7 @@
 """Turns an entry of --dataset, `[hf::]name[:subset][#count]`, into rows."""
 
 import difflib
+import logging
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,6 +9,8 @@ from typing import Any
 
 from rlft.data.files import SUFFIXES, IsHeader, Rows, numbered, read_file
 from rlft.errors import UserError
+
+logger = logging.getLogger(__name__)
 
 MAX_COUNT = 10**8
 _SPEC = re.compile(r"(?:(?P<hub>hf|ms)::)?(?P<name>.*?)(?::(?P<subsets>[^:#]+))?(?:#(?P<count>[^#/]*))?", re.I | re.S)
@@ -89,6 +92,10 @@ def _folder_files(folder: Path, subset: str | None, splits: tuple[str, ...]) -> 
     if _saved_to_disk(folder):
         return []
     by_split = datasets.load_dataset_builder(str(folder.resolve()), subset).config.data_files
+    if not (folder / "README.md").exists():  # without a card, `datasets` guesses from the names
+        used = {Path(file).name for files in by_split.values() for file in files}
+        if unused := sorted(f.name for f in folder.iterdir() if f.suffix.lower() in SUFFIXES and f.name not in used):
+            logger.warning("Not reading %s from %s. To use a file, name it in --dataset.", ", ".join(unused), folder)
     files = [Path(file) for file in by_split[_pick_split([str(split) for split in by_split], splits)]]
     return files if all(file.suffix.lower() in SUFFIXES for file in files) else []
 

@@ -139,8 +139,19 @@ def test_the_hub_loader_keeps_csv_cells_as_text(repository):
     assert [row["answer"] for row in load_table(repository, "easy", TRAINING_SPLITS)] == ["007", "NA"]
 
 
-def test_plain_and_saved_folders(write, load, tmp_path):
+def test_plain_and_saved_folders(write, load, tmp_path, monkeypatch):
+    warnings = []
+    monkeypatch.setattr("rlft.data.sources.logger.warning", lambda *parts: warnings.append(parts[1]))
+    write("prompt\nodd one out\n", "plain/c.csv")
     write(numbered(2), "plain/a.jsonl")
     write(numbered(1), "plain/b.jsonl")
     datasets.DatasetDict(train=datasets.Dataset.from_list(numbered(4))).save_to_disk(tmp_path / "saved")
     assert queries(load(str(tmp_path / "plain"), str(tmp_path / "saved"))[0]) == list("0100123")
+    assert warnings == ["c.csv"]
+
+
+def test_a_hub_id_that_cannot_be_loaded(load, monkeypatch):
+    monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", True)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    with pytest.raises(UserError, match="cannot load it from the hub, and no local file has this name"):
+        load("data/train")

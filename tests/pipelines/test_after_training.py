@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from jinja2 import Environment, meta
 from peft import LoraConfig, PeftModel, get_peft_model
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -132,6 +133,15 @@ def test_the_serving_template_renders_what_training_did(template, own_system):
         tokenize=False,
     )
     assert served == Template(options, tokenizer).render(read_chat(row, SYSTEM))
+
+
+def test_a_request_can_override_the_serving_templates_variables():
+    tokenizer = make_tokenizer("{{ enable_thinking }}")
+    tokenizer.chat_template = serving_template(tokenizer, TemplateArguments(enable_thinking=False))
+    chat = [{"role": "user", "content": "Q"}]
+    assert tokenizer.apply_chat_template(chat, tokenize=False, enable_thinking=True) == "True"
+    # vLLM passes on only the variables that a template leaves undeclared.
+    assert "enable_thinking" in meta.find_undeclared_variables(Environment().parse(tokenizer.chat_template))
 
 
 def test_chat_keeps_its_history_until_cleared(run, model_dir, monkeypatch, capsys):
