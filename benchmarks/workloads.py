@@ -3,13 +3,16 @@
 import math
 import random
 from dataclasses import dataclass
+from functools import cache
+from itertools import product
 
 import torch
-from tokenizers import Tokenizer, models, pre_tokenizers
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel, PreTrainedTokenizerFast
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel, PreTrainedTokenizerFast, Qwen2Tokenizer
 
 PAD, EOS, UNKNOWN = range(3)
 PROMPTS, GROUP = 16, 8
+_LETTERS = "abcdefghijklmnopqrst"
+FIRST_WORD = 4 + len(_LETTERS)
 
 
 def _shape(family: str, hidden: int, mlp: int, layers: int, heads: int, kv_heads: int, **more: object) -> dict:
@@ -57,17 +60,23 @@ def make_model(shape: str = "1.5b", device: str = "cuda", dtype: torch.dtype = t
         return AutoModelForCausalLM.from_config(config, dtype=dtype).eval()
 
 
+@cache
+def _tokens() -> list[str]:
+    words = ("Ġ" + "".join(word) for length in range(1, 5) for word in product(_LETTERS, repeat=length))
+    return ["<pad>", "<eos>", "<unk>", "Ġ", *_LETTERS, *words]
+
+
 def to_text(token_ids: list[int]) -> str:
-    """The text that `make_tokenizer` encodes to these ids."""
-    return " ".join(f"w{token}" for token in token_ids)
+    """The text that `make_tokenizer` encodes to these ids, which are FIRST_WORD or more."""
+    return "".join(_tokens()[token] for token in token_ids).replace("Ġ", " ")
 
 
 def make_tokenizer(shape: str = "1.5b") -> PreTrainedTokenizerFast:
-    """One word per id, so that every trainer gets the same ids from the same text."""
-    words = to_text(list(range(vocab_size(shape)))).split()
-    inner = Tokenizer(models.WordLevel({word: token for token, word in enumerate(words)}, unk_token=words[UNKNOWN]))
-    inner.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
-    return PreTrainedTokenizerFast(tokenizer_object=inner, pad_token=words[PAD], eos_token=words[EOS])
+    """One word per id. It is Qwen's kind of tokenizer, because transformers loads no other kind for a Qwen model."""
+    tokens = _tokens()[: vocab_size(shape)]
+    merges = [(word[:-1], word[-1]) for word in tokens[FIRST_WORD:]]
+    special = dict(pad_token=tokens[PAD], eos_token=tokens[EOS], unk_token=tokens[UNKNOWN])
+    return Qwen2Tokenizer({token: index for index, token in enumerate(tokens)}, merges, **special)
 
 
 def stop_token_ids(workload: str = "math", shape: str = "1.5b") -> list[int]:
@@ -81,7 +90,7 @@ def make_groups(
 ) -> list[tuple[list[int], list[list[int]]]]:
     """Each prompt with its group of completions, which have log-normal lengths and end in EOS."""
     lengths, rng = WORKLOADS[workload], random.Random(seed)
-    ordinary = range(UNKNOWN + 1, vocab_size(shape))
+    ordinary = range(FIRST_WORD, vocab_size(shape))
 
     def prompt() -> list[int]:
         return rng.choices(ordinary, k=rng.randint(lengths.shortest_prompt, lengths.longest_prompt))

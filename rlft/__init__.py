@@ -1,6 +1,10 @@
 """Fine-tune language models with GRPO."""
 
+import os
 from typing import Any
+
+# By default torch's idle CPU threads spin for so long that a run is 20 times slower beside any other busy process.
+os.environ.setdefault("GOMP_SPINCOUNT", "10000")
 
 
 def rlhf(**options: Any) -> Any:

@@ -75,7 +75,11 @@ class PromptSet(Sequence[Prompt]):
             return [self[i] for i in range(len(self))[index]]
         source, row = self._spool[int(self._indices[index])]
         chat = read_chat(row, self._template.system)
-        return Prompt(self._template.encode(chat), chat.messages, row, source, chat.reference)
+        if not (token_ids := self._template.encode(chat)):
+            raise UserError(
+                f"{source}: the model's tokenizer turns this prompt into no tokens. Is it the right tokenizer?"
+            )
+        return Prompt(token_ids, chat.messages, row, source, chat.reference)
 
 
 class _Scan:
