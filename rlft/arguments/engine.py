@@ -1,5 +1,6 @@
 """Which engine samples the completions, and how it is set up."""
 
+import os
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, fields
@@ -92,6 +93,10 @@ class EngineArguments(BackendArguments):
         return self.vllm_mode or ("server" if named else "colocate")
 
     @property
+    def server_key(self) -> str | None:
+        return self.vllm_server_api_key or os.environ.get(API_KEY_VARIABLE) or None
+
+    @property
     def server_urls(self) -> list[str]:
         if self.vllm_server_base_url:
             return [url.rstrip("/").removesuffix("/v1") for url in self.vllm_server_base_url]
@@ -120,7 +125,15 @@ class EngineArguments(BackendArguments):
                 "A server's address must look like --vllm_server_base_url http://HOST:8000, or "
                 "--vllm_server_host HOST --vllm_server_port 8000. A key goes in --vllm_server_api_key."
             )
-        yield from key_problems("--vllm_server_api_key", self.vllm_server_api_key)
+        yield from key_problems("--vllm_server_api_key", self.server_key)
+
+    def async_problems(self) -> Iterator[str]:
+        """What keeps this engine from sampling while the update runs."""
+        if self.mode == "embedded":
+            yield "--async_generate needs an engine with its own copy of the weights. Add --use_vllm true."
+        elif self.mode == "colocate":
+            for name in self.changed("sleep_level", "offload_", "vllm_tensor_parallel_size"):
+                yield f"--async_generate samples during the update, which colocated vLLM cannot do with --{name}."
 
     def notices(self) -> Iterator[str]:
         """Yield a line for each option that has no effect with the chosen engine."""
@@ -142,10 +155,10 @@ def server_url(host: str, port: int) -> str:
     return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 
 
-def key_problems(source: str, key: str | None) -> Iterator[str]:
+def key_problems(flag: str, key: str | None) -> Iterator[str]:
     # HTTP libraries quote a header that they refuse, which would put the key in a log.
-    if key is not None and not re.fullmatch(r"[!-~]+", key):
-        yield f"{source} must be printable ASCII without spaces, and not empty."
+    if key and not re.fullmatch(r"[!-~]+", key):
+        yield f"The key in {flag} or ${API_KEY_VARIABLE} must be printable ASCII without spaces."
 
 
 def _is_server_url(url: str) -> bool:

@@ -5,6 +5,7 @@ Under FSDP2 everything here is collective: all ranks call it together and consum
 
 from collections.abc import Iterator
 from itertools import chain, groupby
+from typing import cast
 
 import torch
 from peft.tuners.lora import LoraLayer
@@ -22,7 +23,7 @@ from rlft.model.lora import TRAINED, causal_lm, lora_layers
 def whole(tensor: Tensor) -> Tensor:
     """The tensor itself, or all its shards gathered on the compute device."""
     if isinstance(tensor, DTensor):
-        return tensor.detach().to(tensor.device_mesh.device_type).full_tensor()
+        return cast(DTensor, tensor.detach().to(tensor.device_mesh.device_type)).full_tensor()
     return tensor.detach()
 
 

@@ -69,7 +69,7 @@ METHODS = {"grpo": run_grpo}
 @contextmanager
 def grpo_trainer(job: Prepared) -> Iterator[Trainer]:
     args, device = job.args, job.device
-    check_engine(args)
+    max_length = check_engine(args, job.config, [job.prompts, job.held_out])
     world = World.join(device)
     folder = Path(world.gather([str(create_run_folder(args.output))] if world.is_main else [])[0])
     model = make_trainable(load_model(args.model, device), args.tuner, args.optimization.seed)
@@ -82,7 +82,6 @@ def grpo_trainer(job: Prepared) -> Iterator[Trainer]:
     )
     disable_progress_bar()  # saving would draw over ours
     logger.info(_plan(job, policy, optimizer, folder))
-    max_length = job.max_prompt_length + args.sampling.max_completion_length
     with (
         closing(make_engine(args, model, job.tokenizer, max_length)) as engine,
         Reporter(folder, job.schedule, world.is_main) as reporter,

@@ -1,25 +1,77 @@
-"""Build the engine that the options ask for. Each engine is imported only when it is used."""
+"""Build the engine that the options ask for. An engine is imported only when it is used."""
 
-from __future__ import annotations
+import logging
+from collections.abc import Sequence
+from contextlib import closing
+from pathlib import Path
 
-from typing import TYPE_CHECKING
+from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
+from rlft.arguments.rlhf import RLHFArguments
+from rlft.data import PromptSet
+from rlft.errors import UserError
+from rlft.model.weights import breaks_tie
 from rlft.rollout.engine import Engine
+from rlft.rollout.remote.connection import connect
+from rlft.rollout.requirements import require
 
-if TYPE_CHECKING:
-    from transformers import PreTrainedModel, PreTrainedTokenizerBase
-
-    from rlft.arguments.rlhf import RLHFArguments
+logger = logging.getLogger(__name__)
 
 
-def check_engine(args: RLHFArguments) -> None:
-    """Fail before any weights are loaded if the engine cannot be used."""
+def check_engine(args: RLHFArguments, config: PreTrainedConfig, prompts: Sequence[PromptSet | None]) -> int:
+    """Fail before any weights are loaded if the engine cannot be used. Returns the `max_length` of `make_engine`."""
+    completion = args.sampling.max_completion_length
+
+    def needed(context: int) -> int:
+        """Prompts are tokenised only where their size in bytes leaves a doubt that they fit."""
+        return completion + max(part.most_tokens(context - completion) for part in prompts if part)
+
+    if args.engine.mode == "embedded":
+        return 0  # it sizes itself for each batch
+    if args.engine.mode == "colocate":
+        require("vllm")
+        _check_sharing(args.batch.world_size, args.engine.vllm_tensor_parallel_size)
+        context = getattr(config.get_text_config(), "max_position_embeddings", None)
+        return needed(min(filter(None, (context, args.engine.vllm_max_model_len, completion + 4096))))
+
+    logger.info("Waiting for %s", ", ".join(args.engine.server_urls))
+    infos = {}
+    for server in connect(args.engine):
+        with closing(server):
+            infos[server] = server.meet(config)
+    max_length = needed(min(info.max_length for info in infos.values()))
+    for server, info in infos.items():
+        server.check_context(info, max_length)
+        if Path(info.model).name != Path(args.model.model).name:
+            logger.warning("%s was started with %s, whose weights this run replaces.", server.url, info.model)
+    return max_length
+
+
+def _check_sharing(processes: int, sharing: int) -> None:
+    if processes % sharing:
+        raise UserError(
+            f"--vllm_tensor_parallel_size {sharing} must divide the number of training processes, which is "
+            f"{processes}. Set NPROC_PER_NODE to a multiple of it."
+        )
 
 
 def make_engine(
     args: RLHFArguments, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, max_length: int
 ) -> Engine:
     """`max_length` is the longest prompt plus completion that the run may need."""
-    from rlft.rollout.embedded import EmbeddedEngine
+    if args.engine.mode == "embedded":
+        from rlft.rollout.embedded import EmbeddedEngine
 
-    return EmbeddedEngine(model, tokenizer)
+        return EmbeddedEngine(model, tokenizer)
+    if breaks_tie(model):
+        raise UserError(
+            "This model's head and embedding share a weight, so vLLM and LMDeploy cannot adapt one alone. "
+            "Take the embedding out of --target_modules, or use the embedded engine."
+        )
+    if args.engine.mode == "colocate":
+        from rlft.rollout.vllm.colocated import ColocatedEngine
+
+        return ColocatedEngine(args, model, tokenizer, max_length)
+    from rlft.rollout.remote.engine import RemoteEngine
+
+    return RemoteEngine(args, model, tokenizer, max_length)

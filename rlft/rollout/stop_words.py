@@ -5,6 +5,8 @@ from collections.abc import Sequence
 
 from transformers import PreTrainedTokenizerBase
 
+from rlft.rollout.engine import Completion
+
 
 def stop_word_end(
     tokenizer: PreTrainedTokenizerBase, words: Sequence[str], token_ids: list[int], checked: int = 0
@@ -25,3 +27,9 @@ def stop_word_end(
     if not holds_word(len(token_ids)):
         return None
     return bisect_left(range(len(token_ids)), True, lo=checked + 1, key=holds_word)
+
+
+def cut_at_stop_word(tokenizer: PreTrainedTokenizerBase, words: Sequence[str], completion: Completion) -> Completion:
+    """For an engine that may have sampled past a stop word."""
+    end = stop_word_end(tokenizer, words, completion.token_ids)
+    return completion if end is None else Completion(completion.token_ids[:end], completion.logprobs[:end], "stop")

@@ -1,6 +1,5 @@
 """The processes of a run, and what they exchange. With one process every exchange is the identity."""
 
-import json
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,6 +8,8 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 from torch import Tensor
+
+from rlft.rollout.ranks import gather_json
 
 T = TypeVar("T")
 
@@ -45,14 +46,7 @@ class World:
         """Every rank's JSON-able items, joined in rank order."""
         if self.size == 1:
             return items
-        text = torch.frombuffer(bytearray(json.dumps(items, default=str).encode()), dtype=torch.uint8).to(self.device)
-        lengths = torch.zeros(self.size, dtype=torch.long, device=self.device)
-        lengths[self.rank] = len(text)
-        sizes = self.sum(lengths).tolist()
-        texts = [text.new_empty(max(sizes)) for _ in sizes]
-        dist.all_gather(texts, torch.nn.functional.pad(text, (0, max(sizes) - len(text))))
-        parts = (json.loads(text[:size].cpu().numpy().tobytes()) for text, size in zip(texts, sizes, strict=True))
-        return [item for part in parts for item in part]
+        return [item for part in gather_json(items, device=self.device) for item in part]
 
     def leave(self) -> None:
         if self.size > 1:

@@ -6,7 +6,7 @@ from peft import LoraConfig, get_peft_model, get_peft_model_state_dict
 from safetensors.torch import load_file
 
 from rlft.errors import UserError
-from rlft.model.weights import adapter_weights, breaks_tie, policy_weights
+from rlft.model.weights import adapter_weights, breaks_tie, linear_adapter_rank, policy_weights
 from tests.tiny import make_model
 
 
@@ -30,7 +30,7 @@ def test_weights_are_those_of_a_checkpoint(family, tmp_path):
     "family, config",
     [
         ("qwen2", {"use_rslora": True}),
-        ("llama", {"target_modules": ["embed_tokens", "q_proj"], "modules_to_save": ["lm_head"]}),
+        ("llama", {"target_modules": ["embed_tokens", "q_proj"]}),
         ("qwen3_moe", {}),
         ("qwen3_moe", {"target_modules": [], "target_parameters": ["experts.gate_up_proj", "experts.down_proj"]}),
     ],
@@ -46,20 +46,25 @@ def test_base_weights_never_drift():
     model = with_lora(make_model(dtype=torch.bfloat16))
     before = copy.deepcopy(model.state_dict())
     for _ in range(100):
-        assert {tensor.dtype for _, tensor in policy_weights(model, adapted_only=True)} == {torch.bfloat16}
+        assert {tensor.dtype for _, tensor in policy_weights(model)} == {torch.bfloat16}
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
 
 
-def test_adapted_only_leaves_out_frozen_blocks():
-    model = with_lora(make_model(), target_modules=["q_proj"])
-    names = dict(policy_weights(model, adapted_only=True))
-    assert "model.layers.1.self_attn.q_proj.weight" in names
-    assert all("self_attn" in name for name in names)
+def test_the_base_can_be_read_without_its_adapter():
+    base = dict(policy_weights(with_lora(make_model()), merge=False))
+    torch.testing.assert_close(base, make_model().state_dict(), rtol=0, atol=0)
 
 
-def test_an_adapted_tied_head_is_its_own_weight():
+def test_only_linear_adapters_have_a_rank_for_engines():
+    assert linear_adapter_rank(with_lora(make_model(), rank_pattern={"o_proj": 6})) == 6
+    assert linear_adapter_rank(with_lora(make_model(), target_modules=["q_proj", "embed_tokens"])) == 0
+    assert linear_adapter_rank(make_model()) == 0
+
+
+@pytest.mark.filterwarnings("ignore:Model has `tie_word_embeddings")
+def test_an_adapted_embedding_parts_from_its_tied_head():
     assert not breaks_tie(with_lora(make_model("qwen2")))
-    model = with_lora(make_model("qwen2"), target_modules=["lm_head"])
+    model = with_lora(make_model("qwen2"), target_modules=["embed_tokens"])
     weights = dict(policy_weights(model))
     assert breaks_tie(model)
     assert not torch.equal(weights["lm_head.weight"], weights["model.embed_tokens.weight"])

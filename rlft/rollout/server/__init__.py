@@ -1,0 +1,1 @@
+"""The side of `rlft deploy`. It runs without the training dependencies."""

@@ -1,0 +1,1 @@
+"""vLLM inside a training process, and what it shares with the server."""

@@ -1,0 +1,54 @@
+from contextlib import closing
+
+import pytest
+import torch
+
+from tests.servers.contract import Contract
+from tests.servers.helpers import ROUNDING, assert_follows_updates, gap, policy_and_engine, save_wide_model, update
+
+pytestmark = pytest.mark.vllm
+
+
+class TestContract(Contract):
+    @pytest.fixture(scope="class")
+    @staticmethod
+    def pair(tmp_path_factory):
+        """A model whose own generation config is nearly greedy."""
+        folder = tmp_path_factory.mktemp("greedy")
+        save_wide_model(folder, "qwen2")
+        (folder / "generation_config.json").write_text('{"do_sample": true, "top_k": 1, "repetition_penalty": 2.0}')
+        model, engine = policy_and_engine(str(folder))
+        with closing(engine):
+            yield model, engine
+
+
+@pytest.mark.parametrize("as_adapter", [False, True])
+def test_lora_follows_updates_and_leaves_the_base_alone(model_dir, as_adapter):
+    model, engine = policy_and_engine(model_dir, tuner_type="lora", use_rslora=True, vllm_enable_lora=as_adapter)
+    base = [(parameter, parameter.clone()) for parameter in model.parameters() if not parameter.requires_grad]
+    with closing(engine):
+        assert_follows_updates(model, engine)
+        assert not as_adapter or engine.llm.llm_engine.list_loras()
+    assert all(torch.equal(now, before) for now, before in base)
+
+
+@pytest.mark.parametrize("family", ["qwen3_moe", "granite"])
+def test_fused_experts_and_scaled_logits(family, tmp_path):
+    model, engine = policy_and_engine(save_wide_model(tmp_path, family))
+    with closing(engine):
+        assert_follows_updates(model, engine)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("level, lora", [(1, False), (2, False), (2, True)])
+def test_a_sleeping_engine_gives_its_memory_back(model_dir, level, lora):
+    tuner = {"tuner_type": "lora", "vllm_enable_lora": True} if lora else {}
+    model, engine = policy_and_engine(
+        model_dir, sleep_level=level, offload_model=True, vllm_enforce_eager=True, **tuner
+    )
+    with closing(engine):
+        for _ in range(2):
+            update(model)
+            engine.sync_weights()
+            assert gap(model, engine) < ROUNDING and gap(model, engine) < ROUNDING  # one sync serves several rollouts
+            assert engine.llm.llm_engine.is_sleeping()

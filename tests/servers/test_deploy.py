@@ -1,0 +1,135 @@
+"""`rlft deploy` with real vLLM."""
+
+import signal
+import time
+from contextlib import closing
+from dataclasses import replace
+
+import psutil
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+
+import rlft
+from rlft.errors import RunError
+from rlft.model.lora import attach_adapter
+from rlft.rewards.runners import in_background
+from tests.servers.helpers import ROUNDING, SAMPLING, Deployment, gap, requests, update
+from tests.servers.remote import KEY, RemoteContract, join, send
+from tests.tiny import make_tokenizer
+from tests.trainer.runs import checksum, options, read_log
+
+pytestmark = pytest.mark.vllm
+
+
+@pytest.fixture(scope="module")
+def server(model_dir, tmp_path_factory):
+    log = tmp_path_factory.mktemp("deploy") / "log"
+    with closing(Deployment(log, "--model", model_dir, "--api_key", KEY, "--vllm_enable_lora", "true")) as server:
+        yield server.wait()
+    assert KEY not in log.read_text()
+
+
+def remote_options(model_dir, folder, server, **overrides):
+    remote = {"use_vllm": True, "vllm_server_port": [server.port], "vllm_server_api_key": KEY}
+    return options(model_dir, folder, **remote | overrides)
+
+
+def workers(server):
+    return psutil.Process(server.process.pid).children(recursive=True)
+
+
+def assert_gone(processes):
+    def alive():
+        return [each for each in processes if each.is_running() and each.status() != psutil.STATUS_ZOMBIE]
+
+    deadline = time.monotonic() + 60
+    while alive() and time.monotonic() < deadline:
+        time.sleep(0.2)
+    assert processes and not alive()
+
+
+class TestContract(RemoteContract):
+    def test_openai_clients_get_their_own_temperature(self, pair, server):
+        model, engine = pair
+        engine.sync_weights()
+        rollout = in_background(gap, model, engine, replace(SAMPLING, max_tokens=64))
+        body = {"model": "llama", "prompt": [5, 6, 7], "max_tokens": 1, "temperature": 0, "logprobs": 1}
+        expected = model(torch.tensor([[5, 6, 7]])).logits[0, -1].log_softmax(-1).max().item()
+        for _ in range(5):
+            (choice,) = send(server, "POST", "/v1/completions", json=body).json()["choices"]
+            assert choice["logprobs"]["token_logprobs"] == pytest.approx([expected], abs=1e-4)
+        assert rollout.result() < ROUNDING
+
+    def test_an_adapter_of_too_high_a_rank_is_merged(self, model_dir, server):
+        model, engine = join(model_dir, server, tuner_type="lora", lora_rank=32)
+        with closing(engine):
+            update(model)
+            engine.sync_weights()
+            assert gap(model, engine) < ROUNDING and not engine.sends_adapter
+
+
+@pytest.mark.parametrize("paused", ["server", "worker"])
+def test_a_paused_server_ends_the_run_and_serves_the_next(model_dir, server, tmp_path, paused):
+    stopped, calls = [psutil.Process(server.process.pid)] if paused == "server" else workers(server), []
+
+    def pause_at_the_second_step(completion_ids, **_):
+        calls.append(len(completion_ids))
+        for process in stopped if calls.count(8) == 2 else ():
+            process.suspend()
+        return checksum(completion_ids)
+
+    job = remote_options(model_dir, tmp_path, server, max_steps=9, vllm_server_timeout=8)
+    try:
+        with pytest.raises(RunError, match="paused or hung"):
+            rlft.rlhf(**job | {"reward_funcs": [pause_at_the_second_step]})
+    finally:
+        for process in stopped:
+            process.resume()
+    assert (tmp_path / "run" / "checkpoint-2").is_dir()
+    model, engine = join(model_dir, server)
+    with closing(engine):
+        engine.sync_weights()
+        assert gap(model, engine) < ROUNDING
+
+
+def test_kill_restart_and_chat_with_a_trained_adapter(model_dir, server, tmp_path):
+    """Last, since it kills the shared server. Its successor serves a run's result, on the same port."""
+    from openai import OpenAI
+
+    job = remote_options(model_dir, tmp_path, server, tuner_type="lora", system="Be {{ brief }}.", learning_rate=3)
+    run = rlft.rlhf(**job).folder
+    assert read_log(run)[0]["rollout/logprob_gap"] < ROUNDING
+    model, engine = join(model_dir, server)
+    update(model)
+    engine.sync_weights()
+
+    children = workers(server)
+    rollout = in_background(engine.generate, requests([5], group=64), replace(SAMPLING, max_tokens=900))
+    engine.servers[0].timeout = 1
+    time.sleep(1)
+    server.process.kill()
+    with pytest.raises(RunError, match="did not answer within"):
+        rollout.result()
+    assert_gone(children)
+
+    with closing(Deployment(tmp_path / "log", "--adapters", run, port=server.port)) as successor:
+        client = OpenAI(base_url=f"{successor.wait().url}/v1", api_key="none")
+        question = [{"role": "user", "content": "hi"}]
+        reply = client.chat.completions.create(
+            model=client.models.list().data[0].id, messages=question, max_tokens=1, temperature=0, logprobs=True
+        )
+        chat = [{"role": "system", "content": "Be {{ brief }}."}, *question]
+        ids = make_tokenizer().apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")["input_ids"]
+        base = AutoModelForCausalLM.from_pretrained(model_dir)
+        before = base(ids).logits[0, -1].log_softmax(-1).max().item()
+        after = attach_adapter(base, str(run / "last"))(ids).logits[0, -1].log_softmax(-1).max().item()
+        assert reply.choices[0].logprobs.content[0].logprob == pytest.approx(after, abs=1e-4) != before
+
+        engine.servers[0].timeout = 60
+        assert gap(model, engine) < ROUNDING  # the trainer sends its weights again by itself
+        engine.close()
+        children = workers(successor)
+        successor.process.send_signal(signal.SIGTERM)
+        successor.process.wait(60)
+        assert_gone(children)
