@@ -68,6 +68,7 @@ def vllm_sampler(model: PreTrainedModel, sampling: Sampling, args: argparse.Name
     from vllm import LLM, SamplingParams
 
     length = workloads.WORKLOADS[args.workload].longest_prompt + sampling.max_tokens
+    torch.cuda.empty_cache()  # vLLM runs in another process, and counts what this one still holds
     with tempfile.TemporaryDirectory() as folder:
         model.save_pretrained(folder)
         workloads.make_tokenizer(args.shape).save_pretrained(folder)
