@@ -7,7 +7,7 @@ import argparse
 import json
 import random
 import statistics
-import time
+import timeit
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
@@ -111,15 +111,17 @@ class Work:
     def backward(self, loss: Tensor, hidden: Tensor) -> tuple[Tensor, ...]:
         return torch.autograd.grad(loss, [hidden] if self.shape.frozen else [hidden, self.weight])
 
-    def objective(self, logprobs: Tensor) -> Tensor:
-        """TRL's `grpo` loss without its metrics, which would make the host wait."""
+    def objective(self, logprobs: Tensor, entropy: Tensor) -> tuple[Tensor, list[Tensor]]:
+        """TRL's `grpo` loss and the metrics that rlft also gives, without TRL's waits for the device."""
         logprobs = logprobs.new_zeros(self.mask.numel()).index_copy(0, self.places, logprobs).view_as(self.mask)
         log_ratio, lengths = logprobs - self.padded_old, self.mask.sum(1, keepdim=True)
         if self.shape.level == "sequence":
             log_ratio = (log_ratio * self.mask).sum(1, keepdim=True) / lengths
         ratio, advantages = log_ratio.exp(), self.advantages[:, None]
         terms = -torch.min(ratio * advantages, ratio.clamp(1 - EPSILON, 1 + EPSILON) * advantages)
-        return ((terms * self.mask).sum(1, keepdim=True) / lengths).mean()
+        low, high = (ratio < 1 - EPSILON) & (advantages < 0), (ratio > 1 + EPSILON) & (advantages > 0)
+        metrics = [entropy.sum(), *((clipped * self.mask).sum() for clipped in (low, high, low | high))]
+        return ((terms * self.mask).sum(1, keepdim=True) / lengths).mean(), metrics
 
     def products(self) -> Step:
         """cuBLAS alone, in pieces large enough to reach its full speed, on an aligned vocabulary."""
@@ -148,8 +150,8 @@ class Work:
     def trl(self) -> Step:
         def step() -> tuple[Tensor, ...]:
             arguments = (self.targets, TEMPERATURE, _CHUNKED_LOGPROB_CHUNK_SIZE, None, 1.0, ("entropy",))
-            logprobs = ChunkedLogProbFunction.apply(self.hidden, self.weight, None, *arguments)[0]
-            return logprobs.detach(), *self.backward(self.objective(logprobs), self.hidden)
+            logprobs, entropy, *_ = ChunkedLogProbFunction.apply(self.hidden, self.weight, None, *arguments)
+            return logprobs.detach(), *self.backward(self.objective(logprobs, entropy.detach())[0], self.hidden)
 
         return step
 
@@ -184,16 +186,22 @@ class Work:
 
         spans = torch.arange(len(hidden), device=DEVICE).split(2048)
         logprobs = torch.cat([checkpoint(score, span, use_reentrant=False) for span in spans])
-        return logprobs.detach(), *torch.autograd.grad(self.objective(logprobs), [hidden, weight])
+        return logprobs.detach(), *torch.autograd.grad(self.objective(logprobs, torch.zeros(()))[0], [hidden, weight])
 
 
-def milliseconds(step: Step) -> float:
-    """From an idle device to an idle device, so the host's share counts."""
-    torch.get_device_module(DEVICE).synchronize()
-    start = time.perf_counter()
-    step()
-    torch.get_device_module(DEVICE).synchronize()
-    return 1000 * (time.perf_counter() - start)
+def two_calls(step: Step) -> tuple[float, float]:
+    """Milliseconds of a call on an idle device, and of one queued behind it, as the head is behind the backbone."""
+    if DEVICE == "cpu":
+        first, second = timeit.repeat(step, number=1, repeat=2)
+        return 1000 * first, 1000 * second
+    start, middle, end = (torch.cuda.Event(enable_timing=True) for _ in range(3))
+    torch.cuda.synchronize()
+    start.record()
+    for event in middle, end:
+        step()
+        event.record()
+    end.synchronize()
+    return start.elapsed_time(middle), middle.elapsed_time(end)
 
 
 def extra_gib(work: Work, step: Step) -> float | None:
@@ -207,15 +215,18 @@ def extra_gib(work: Work, step: Step) -> float | None:
     return (torch.cuda.max_memory_allocated() - before - gradients) / GIB
 
 
-def median_times(steps: dict[str, Step]) -> dict[str, float]:
+def median_times(steps: dict[str, Step]) -> dict[str, dict[str, float]]:
     """Contenders take turns in changing order, because a GPU's clock follows its recent power draw."""
-    times = {name: [milliseconds(step)] for name, step in steps.items()}
-    floor = times["products"][0]
-    racing = [name for name in steps if times[name][0] < max(5 * floor, 20)]  # the others are timed once
-    for _ in range(7 if floor < 50 else 3):
+    times = {name: [two_calls(step)] for name, step in steps.items()}
+    floor = times["products"][0][1]
+    racing = [name for name in steps if times[name][0][1] < max(5 * floor, 20)]  # the others get no further turn
+    for _ in range(8 if floor < 50 else 2):
         for name in random.sample(racing, len(racing)):
-            times[name] += [milliseconds(steps[name]) for _ in range(2 if floor < 50 else 1)]
-    return {name: statistics.median(values) for name, values in times.items()}
+            times[name].append(two_calls(steps[name]))
+    return {
+        key: {name: statistics.median(turn[call] for turn in turns) for name, turns in times.items()}
+        for call, key in enumerate(["ms_from_idle", "ms"])
+    }
 
 
 def measure(shape: Shape) -> dict[str, Any]:
@@ -226,7 +237,7 @@ def measure(shape: Shape) -> dict[str, Any]:
         if DEVICE == "cuda":
             steps["liger_triton"] = work.liger_triton()
     memory = {name: extra_gib(work, step) for name, step in steps.items()}  # also warms up
-    return {"name": str(shape), **asdict(shape), "ms": median_times(steps), "extra_gib": memory}
+    return {"name": str(shape), **asdict(shape), **median_times(steps), "extra_gib": memory}
 
 
 def errors(shape: Shape) -> dict[str, dict[str, float]]:
@@ -250,14 +261,17 @@ def table(report: dict[str, Any]) -> str:
         "|---" * 8 + "|",
     ]
     for row in report["shapes"]:
-        ms, gib = row["ms"], row["extra_gib"]
+        ms, idle, gib = row["ms"], row["ms_from_idle"], row["extra_gib"]
         cells = [
             "-" if name not in ms else f"{ms[name]:.1f}" + ("" if gib[name] is None else f" ({gib[name]:.1f})")
             for name in ("rlft", "trl", "liger_triton", "liger_chunked")
         ]
-        ratios = [f"{ms['rlft'] / ms['products']:.2f}", f"{ms['trl'] / ms['rlft']:.2f}"]
+        ratios = [
+            f"{ms[slow] / ms[fast]:.2f} [{idle[slow] / idle[fast]:.2f}]"
+            for slow, fast in [("rlft", "products"), ("trl", "rlft")]
+        ]
         lines.append(f"| {' | '.join([row['name'], format(ms['products'], '.1f'), *cells, *ratios])} |")
-    lines += ["", f"Milliseconds (GiB beyond the gradients) on {report['device']}. Errors against float64:"]
+    lines += ["", f"{report['device']}: ms (GiB beyond the gradients), ratio [from idle]. Errors against float64:"]
     for name, found in report["errors"].items():
         lines.append(f"{name}: " + ", ".join(f"{what} {error:.2g}" for what, error in found.items()))
     return "\n".join(lines)

@@ -2,13 +2,16 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, get_args
 
 from rlft.arguments.fields import Group, option
 from rlft.objectives import OBJECTIVES
 
 LIGER_OBJECTIVES = ("grpo", "bnpo", "dr_grpo", "dapo", "luspo", "cispo", "sapo", "vespo")
 CISPO_CAP = 5.0
+
+RolloutMode = Literal["token_truncate", "token_mask", "sequence_truncate", "sequence_mask"]
+CORRECTED = {"rollout_importance_sampling_mode": get_args(RolloutMode)}
 
 
 class _ReadBy(Mapping[str, tuple[str, ...]]):
@@ -79,22 +82,23 @@ class ObjectiveArguments(Group):
         None, "Take the KL term off the reward instead of adding it to the loss. Default: unless the estimator is grpo."
     )
 
-    rollout_importance_sampling_mode: (
-        Literal["token_truncate", "token_mask", "sequence_truncate", "sequence_mask", "none"] | None
-    ) = option(
+    rollout_importance_sampling_mode: Literal[RolloutMode, "none"] | None = option(
         "token_truncate",
         "Correct for the gap between sampler and trainer. A completion's ratio is the geometric mean of its tokens'.",
     )
-    vllm_importance_sampling_mode: (
-        Literal["token_truncate", "token_mask", "sequence_truncate", "sequence_mask"] | None
-    ) = option(None, "TRL's form of that correction, in its place: a completion's ratio is the product of its tokens'.")
+    vllm_importance_sampling_mode: RolloutMode | None = option(
+        None, "TRL's form of that correction, in its place: a completion's ratio is the product of its tokens'."
+    )
     rollout_importance_sampling_threshold: float = option(
         2.0,
         "Truncate or mask rollout ratios above this.",
         above=0,
         aliases=("vllm_importance_sampling_clip_max", "vllm_importance_sampling_cap"),
+        only_if=CORRECTED,
     )
-    vllm_importance_sampling_clip_min: float = option(0.0, "Truncate or mask rollout ratios below this.", at_least=0)
+    vllm_importance_sampling_clip_min: float = option(
+        0.0, "Truncate or mask rollout ratios below this.", at_least=0, only_if=CORRECTED
+    )
     off_policy_sequence_mask_delta: float | None = option(
         None,
         "Drop the policy term of a completion with a negative advantage whose mean log-prob has fallen by more.",
@@ -150,11 +154,6 @@ class ObjectiveArguments(Group):
 
     def problems(self) -> Iterator[str]:
         yield from self._rollout_problems()
-        if self.loss_type == "cispo" and self.upper_epsilon < 1:
-            yield (
-                f"With --loss_type cispo, --epsilon_high is the cap of the ratio itself, so {self.upper_epsilon} "
-                "would cap every token. Give 1 or more, or leave it out for 5."
-            )
         if self.scale_rewards == "gdpo" and self.advantage_estimator != "grpo":
             yield f"--scale_rewards gdpo has its own baseline. Drop --advantage_estimator {self.advantage_estimator}."
         if self.scale_rewards == "gdpo" and self.kl_in_reward:
@@ -164,6 +163,12 @@ class ObjectiveArguments(Group):
         if self.use_liger_loss:
             for feature in self._beyond_liger():
                 yield f"--use_liger_loss cannot compute {feature}. Drop --use_liger_loss: rlft's own loss can."
+
+    def notices(self) -> Iterator[str]:
+        if self.loss_type == "cispo" and self.upper_epsilon < 1:
+            yield f"cispo caps the ratio at --epsilon_high itself, so {self.upper_epsilon} caps nearly every token."
+        if self.beta == 0 and (self.use_bias_correction_kl or self.kl_in_reward):
+            yield "--use_bias_correction_kl and --kl_in_reward have no effect here: they need --beta above 0."
 
     def _rollout_problems(self) -> Iterator[str]:
         mode = self.rollout_correction

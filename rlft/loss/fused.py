@@ -4,9 +4,10 @@ It knows nothing of objectives: autograd turns the loss into one weight per toke
 """
 
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import cache
 from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
@@ -14,6 +15,7 @@ import torch
 from torch import Tensor
 
 from rlft.errors import UserError
+from rlft.loss.gradients import Gradients, spans
 from rlft.loss.head import Head, Scores, TorchSoftmax
 
 
@@ -81,6 +83,11 @@ def _uses_triton(head: Head, device: torch.device) -> bool:
         return head.backend == "triton"
     if device.type != "cuda" or torch.version.hip or head.weight.dtype == torch.float64:
         return False
+    return _has_bf16_kernels(device)
+
+
+@cache
+def _has_bf16_kernels(device: torch.device) -> bool:
     return sys.platform == "linux" and torch.cuda.get_device_capability(device) >= (8, 0)
 
 
@@ -96,28 +103,27 @@ def _launching(hidden: Tensor) -> Iterator[None]:
         yield
 
 
-def _even_spans(count: int, limit: int) -> list[slice]:
-    parts = -(-count // limit)
-    return [slice(count * part // parts, count * (part + 1) // parts) for part in range(parts)]
-
-
 def _whole_spans(runs: list[int], limit: int) -> list[slice]:
+    """As many runs at a time as fit the limit. A run that exceeds it is alone."""
     cuts = [0]
-    for start, stop in pairwise(accumulate(runs, initial=0)):
-        if stop - cuts[-1] > limit:
+    for start, stop in pairwise(accumulate(filter(None, runs), initial=0)):
+        if stop - cuts[-1] > limit and start:
             cuts.append(start)
     return [slice(start, stop) for start, stop in pairwise([*cuts, sum(runs)])]
 
 
-def _join(parts: list[Any]) -> Any:
-    """Concatenate the fields of named tuples."""
-    return parts[0] if len(parts) == 1 else type(parts[0])(*map(torch.cat, zip(*parts, strict=True)))
+def _cat(parts: Sequence[Tensor]) -> Tensor:
+    return parts[0] if len(parts) == 1 else torch.cat(tuple(parts))
+
+
+def _join(parts: list[Scores]) -> Scores:
+    return Scores(*map(_cat, zip(*parts, strict=True)))
 
 
 def _score(softmax: TorchSoftmax, hidden: Tensor, targets: Tensor) -> Scores:
     if not len(targets):
         return Scores(*(hidden.new_zeros(0, dtype=torch.float32) for _ in Scores._fields))
-    return _join([softmax.score(hidden[s], targets[s]) for s in _even_spans(len(targets), softmax.chunk_tokens)])
+    return _join([softmax.score(hidden[s], targets[s]) for s in spans(0, len(targets), softmax.chunk_tokens)])
 
 
 def _totals(terms: Tensor, metrics: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -137,53 +143,40 @@ class _Evaluation:
         with torch.enable_grad():
             terms, metrics = self.loss.terms(span, leaves)
         self.values.append({"loss": terms.detach(), **metrics})
-        self.grads.append(Scores(*torch.autograd.grad(terms, leaves, torch.ones_like(terms), materialize_grads=True)))
+        with torch.autograd.set_multithreading_enabled(False):  # waking the device's thread takes longer than the work
+            grads = torch.autograd.grad(terms, leaves, torch.ones_like(terms), materialize_grads=True)
+        self.grads.append(Scores(*grads))
         return self.grads[-1]
 
     def totals(self) -> dict[str, Tensor]:
-        joined = {name: torch.cat([values[name] for values in self.values]) for name in self.values[0]}
+        joined = {name: _cat([values[name] for values in self.values]) for name in self.values[0]}
         return _totals(joined.pop("loss"), joined)
 
 
-class _Gradients:
-    """The gradients of the hidden states, weight and bias, filled chunk by chunk. Unwanted ones are None."""
+def _single_pass(
+    hidden: Tensor, targets: Tensor, gradients: Gradients, evaluation: _Evaluation
+) -> tuple[Scores, Tensor]:
+    """Form each chunk's gradients while its logits are at hand. Returns the scores and the factors of their slopes.
 
-    def __init__(self, softmax: TorchSoftmax, hidden: Tensor, wanted: tuple[bool, ...]) -> None:
-        self.softmax = softmax
-        head = softmax.head
-        self.hidden = torch.empty_like(hidden) if wanted[0] else None
-        self.weight = (torch.empty_like if len(hidden) else torch.zeros_like)(head.weight) if wanted[1] else None
-        self.bias = torch.zeros_like(head.bias) if head.bias is not None and wanted[2] else None
-
-    def add_to_hidden(self, span: slice, logit_grads: Tensor) -> None:
-        if self.hidden is not None:
-            torch.mm(logit_grads, self.softmax.head.weight, out=self.hidden[span])
-
-    def add_to_head(self, span: slice, logit_grads: Tensor, hidden: Tensor, factor: Tensor | None = None) -> None:
-        """Add the share of `factor[:, None] * logit_grads`, a matrix that is too large to be worth forming."""
-        if self.weight is not None:
-            if factor is not None:
-                hidden = self.softmax.scale_rows(hidden, factor, out=torch.empty_like(hidden))
-            self.weight.addmm_(logit_grads.T, hidden, beta=1 if span.start else 0)
-        if self.bias is not None:
-            self.bias += (hidden.new_ones(len(hidden)) if factor is None else factor.to(hidden.dtype)) @ logit_grads
-
-    def scale(self, token_factor: Tensor, head_factor: Tensor) -> None:
-        for matrix, factor in (self.hidden, token_factor), (self.weight, head_factor):
-            if matrix is not None:
-                self.softmax.scale_rows(matrix, factor, out=matrix)
-        if self.bias is not None:
-            self.bias *= head_factor
-
-
-def _single_pass_spans(loss: TokenLoss, hidden: Tensor, limit: int, trains_head: bool) -> list[slice] | None:
-    """Chunks whose gradients can be formed while their logits are at hand, or None if they must be recomputed."""
-    # fp16 waits for the loss scale, which only the backward pass knows.
-    if loss.reads_entropy or hidden.dtype == torch.float16 or not len(hidden):
-        return None
-    if trains_head and loss.whole_runs is not None:
-        return _whole_spans(loss.whole_runs, limit) if max(loss.whole_runs) <= limit else None
-    return _even_spans(len(hidden), limit)
+    A hidden state's gradient can be weighted later. The head's is a sum over tokens, and needs their weights now.
+    """
+    softmax, runs, limit = gradients.softmax, evaluation.loss.whole_runs, gradients.softmax.chunk_tokens
+    trains_head = gradients.weight is not None or gradients.bias is not None
+    parts, factors = [], []
+    for whole in _whole_spans(runs, limit) if trains_head and runs else spans(0, len(hidden), limit):
+        chunks, weights = spans(whole.start, whole.stop, limit), []
+        if len(chunks) > 1:  # a run that is longer than a chunk must be scored before any of its weights is known
+            weights = list(evaluation.add(whole, _score(softmax, hidden[whole], targets[whole])).logprobs.split(limit))
+        for span in chunks:
+            scores, slope = softmax.score_with_slope(hidden[span], targets[span])
+            gradients.add_to_hidden(span, slope.direction)  # keeps the device busy while the host runs the loss
+            if trains_head:
+                weight = weights.pop(0) if weights else evaluation.add(span, scores).logprobs
+                gradients.add_to_head(span, slope.direction, hidden[span], weight * slope.factor)
+            parts.append(scores)
+            factors.append(slope.factor)
+            del slope  # frees this chunk's logits for the next
+    return _join(parts), _cat(factors)
 
 
 class _FusedLoss(torch.autograd.Function):
@@ -197,25 +190,15 @@ class _FusedLoss(torch.autograd.Function):
         softmax: TorchSoftmax,
         loss: TokenLoss,
     ) -> tuple[Tensor, Tensor, Tensor, dict[str, Tensor]]:
-        trains_head = any(ctx.needs_input_grad[1:3])
-        spans = _single_pass_spans(loss, hidden, softmax.chunk_tokens, trains_head)
         evaluation = _Evaluation(loss)
         ctx.softmax, ctx.ready = softmax, None
-        if spans is None or not any(ctx.needs_input_grad):
+        # The entropy's gradient is no multiple of the log-prob's, and fp16 must wait for the loss scale.
+        if loss.reads_entropy or hidden.dtype == torch.float16 or not (len(hidden) and any(ctx.needs_input_grad)):
             scores = _score(softmax, hidden, targets)
         else:
-            gradients, parts, factors = _Gradients(softmax, hidden, ctx.needs_input_grad), [], []
-            for span in spans:
-                scores, slope = softmax.score_with_slope(hidden[span], targets[span])
-                # This product needs no token weights, so the device is busy with it while the host runs the loss.
-                gradients.add_to_hidden(span, slope.direction)
-                if trains_head:
-                    factor = evaluation.add(span, scores).logprobs * slope.factor
-                    gradients.add_to_head(span, slope.direction, hidden[span], factor)
-                parts.append(scores)
-                factors.append(slope.factor)
-                del slope  # frees this chunk's logits for the next
-            scores, ctx.ready = _join(parts), (gradients, torch.cat(factors))
+            gradients = Gradients(softmax, hidden, ctx.needs_input_grad)
+            scores, factor = _single_pass(hidden, targets, gradients, evaluation)
+            ctx.ready = gradients, factor
         if not evaluation.grads:
             evaluation.add(slice(0, len(targets)), scores)
         ctx.save_for_backward(hidden, weight, bias, targets, *scores, *_join(evaluation.grads))
@@ -234,9 +217,9 @@ class _FusedLoss(torch.autograd.Function):
             (gradients, factor), ctx.ready = ctx.ready, None
             gradients.scale(logprob_grads * factor * upstream, upstream)
         else:
-            gradients = _Gradients(softmax, hidden, ctx.needs_input_grad)
+            gradients = Gradients(softmax, hidden, ctx.needs_input_grad)
             with _launching(hidden):
-                for span in _even_spans(len(targets), softmax.chunk_tokens):
+                for span in spans(0, len(targets), softmax.chunk_tokens):
                     scores = Scores(logprobs[span], entropy[span])
                     grads = Scores(logprob_grads[span] * upstream, entropy_grads[span] * upstream)
                     logit_grads = softmax.gradient(hidden[span], targets[span], scores, grads)

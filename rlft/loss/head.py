@@ -35,7 +35,7 @@ class Slope(NamedTuple):
 
 
 class TorchSoftmax:
-    """Works on every device, in the dtype of its inputs. `TritonSoftmax` replaces each method with a kernel."""
+    """Works on every device, in the dtype of its inputs. `TritonSoftmax` has a faster form of each method."""
 
     def __init__(self, head: Head, temperature: float) -> None:
         self.head = head
@@ -64,6 +64,9 @@ class TorchSoftmax:
         probs.scatter_(1, targets[:, None], scores.logprobs.expm1()[:, None])
         result = through_entropy.addcmul_(probs, grads.logprobs[:, None]).mul_(-self.head.scale / self.temperature)
         return result if cap_slope is None else result.mul_(cap_slope)
+
+    def multiply(self, logit_grads: Tensor, weight: Tensor, out: Tensor) -> None:
+        torch.mm(logit_grads, weight, out=out)
 
     def scale_rows(self, matrix: Tensor, factor: Tensor, out: Tensor) -> Tensor:
         """Multiply each row by its own factor, or all by a scalar one. `out` may be `matrix`."""

@@ -3,33 +3,35 @@
 Logits are kept in base 2, with the temperature applied. No kernel is specialised on the token count `n`.
 """
 
+# Triton reads annotations as device types, so only compile-time constants have them.
+# mypy: allow-untyped-defs, allow-incomplete-defs
+
 import triton
 import triton.language as tl
 
 LN2 = tl.constexpr(0.6931471805599453)
 LEFT_OUT = tl.constexpr(-1e30)  # finite, so that exp2(x) * x is 0
 MIN_BIAS = tl.constexpr(-1e5)  # stands in for the -inf that rules a token out
-MAX_EXPONENT = tl.constexpr(50.0)  # leaves fp32 room to sum the exponentials, and to divide small gradients by them
+MAX_EXPONENT = tl.constexpr(50)  # leaves fp32 room to sum the exponentials, and to divide small gradients by them
 
 
 @triton.jit
 def _logits(products, pre_cap, post_cap, CAPPED: tl.constexpr):
     """Base-2 logits, and the slope of the soft cap."""
     if CAPPED:
-        decay = tl.exp(-2 * tl.abs(products * pre_cap))
-        share = 1 / (1 + decay)
-        tanh = (1 - decay) * share
-        return tl.where(products * pre_cap < 0, -tanh, tanh) * post_cap, 4 * decay * share * share
+        root = tl.rsqrt(1 + tl.exp2(products * (2 / LN2 * pre_cap)))  # one instruction, where a division takes several
+        share = root * root  # (1 - tanh) / 2
+        return post_cap - 2 * post_cap * share, share * (4 - 4 * share)
     else:
         return products * (pre_cap * post_cap), 1.0
 
 
 @triton.jit(do_not_specialize=["targets"])
 def target_kernel(
-    hidden, weight, bias, targets, target_logits, target_slopes, shifts, pending, vocab, width, pre_cap, post_cap,
+    hidden, weight, bias, targets, target_logits, target_slopes, lifts, vocab, width, pre_cap, post_cap,
     CAPPED: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
-    """One program per token: its target's logit, which is also the first shift. An id out of range gives NaN."""
+    """One program per token: its target's logit, or NaN for an id out of range. It also zeroes the token's lift."""
     row = tl.program_id(0).to(tl.int64)
     target = tl.load(targets + row).to(tl.int64)
     valid = (target >= 0) & (target < vocab)
@@ -42,13 +44,9 @@ def target_kernel(
     if bias is not None:
         product += tl.maximum(tl.load(bias + target, valid, 0.0).to(tl.float32), MIN_BIAS)
     logit, slope = _logits(product, pre_cap, post_cap, CAPPED)
-    logit = tl.where(valid, logit, float("nan"))
-    tl.store(target_logits + row, logit)
-    tl.store(shifts + row, logit)
+    tl.store(target_logits + row, tl.where(valid, logit, float("nan")))
     tl.store(target_slopes + row, slope)
-    if row == 0:
-        attempts = tl.arange(0, 2)
-        tl.store(pending + attempts, 1 - attempts)
+    tl.store(lifts + row, 0)
 
 
 @triton.jit
@@ -73,74 +71,110 @@ def _product(
     return tile
 
 
-@triton.jit(do_not_specialize=["n", "attempt", "targets"])
-def exp_kernel(
-    hidden, weight, bias, targets, shifts, line, out, partials, pending, attempt, n, vocab, width, out_width,
-    pre_cap, post_cap, CAPPED: tl.constexpr,
-    ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, GROUP: tl.constexpr, TMA: tl.constexpr,
-    FLATTEN: tl.constexpr,
+@triton.jit
+def _place(tile, row_tiles, column_tiles, GROUP: tl.constexpr):
+    """Walks down GROUP rows of tiles before moving right, so that both operands are reused from the L2 cache."""
+    first, rest = tile // (GROUP * column_tiles) * GROUP, tile % (GROUP * column_tiles)
+    height = tl.minimum(row_tiles - first, GROUP)
+    return first + rest % height, rest // height
+
+
+@triton.jit
+def _any_lifted(lifts, n):
+    found = tl.zeros((4096,), tl.int32)
+    for start in range(0, n, 4096):
+        rows = start + tl.arange(0, 4096)
+        found |= tl.load(lifts + rows, rows < n, 0)
+    return tl.max(found) > 0
+
+
+@triton.jit
+def _exponentiate(
+    products, bias, target, shift, line, out, first_row, first_column, n, vocab, out_width, pre_cap, post_cap,
+    CAPPED: tl.constexpr, RAGGED: tl.constexpr, TMA: tl.constexpr,
 ):  # fmt: skip
-    """With x = logits - shifts and e = 2^x, for all tokens but the target, tile by tile:
+    """Store one block of `out`, and return each row's sum of e, sum of e * x and largest x."""
+    rows, offsets = first_row + tl.arange(0, products.shape[0]), tl.arange(0, products.shape[1])
+    columns = first_column + offsets
+    if bias is not None:
+        products += tl.maximum(tl.load(bias + columns, columns < vocab, 0.0), MIN_BIAS)[None, :]
+    logits, slope = _logits(products, pre_cap, post_cap, CAPPED)
+    # Each operation per logit costs about 1% of the product, so a block past the vocabulary is left out as a whole.
+    x = logits - tl.where(first_column < vocab, shift, -LEFT_OUT)[:, None]
+    x = tl.where(offsets[None, :] == (target - first_column)[:, None], LEFT_OUT, x)
+    if RAGGED:
+        x = tl.where(offsets[None, :] < vocab - first_column, x, LEFT_OUT)
+    e = tl.exp2(x)
+    if out is not None:
+        values = e * slope
+        if line is not None:
+            values *= tl.load(line + rows, rows < n)[:, None]
+            values += e * x * slope * tl.load(line + n + rows, rows < n)[:, None]
+        if TMA:
+            out.store([first_row, first_column], values.to(out.dtype))
+        else:
+            inside = (rows[:, None] < n) & (columns[None, :] < out_width)
+            tl.store(out + rows[:, None].to(tl.int64) * out_width + columns[None, :], values, inside)
+    return tl.sum(e, 1), tl.sum(e * x, 1), tl.max(x, 1)
 
-    `partials` [tiles, 3, n] gets the sum of e, the sum of e * x, and the largest x.
-    `out` gets e, times the cap's slope, times `line[0] + line[1] * x`. Any of these three may be None.
+
+@triton.jit(do_not_specialize=["n", "retry", "targets"])
+def exp_kernel(
+    hidden, weight, bias, targets, shifts, lifts, line, out, partials, retry, n, vocab, width, out_width,
+    pre_cap, post_cap, CAPPED: tl.constexpr, RAGGED: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, GROUP: tl.constexpr, TMA: tl.constexpr,
+):  # fmt: skip
+    """With x = logits - shifts and e = 2^x, for all but the target:
+
+    `out` gets e, times the cap's slope, times `line[0] + line[1] * x`. `partials` [tiles, 2, n] gets each tile's sums
+    of e and of e * x. Any of these three may be None. Where x is too large, `lifts` gets its maximum, which a `retry`
+    adds to the shift. A retry with nothing lifted does nothing.
     """
+    if retry != 0 and not _any_lifted(lifts, n):
+        return
     row_tiles, column_tiles = tl.cdiv(n, ROWS), tl.cdiv(vocab, COLUMNS)
-    tiles = row_tiles * column_tiles * tl.load(pending + attempt)
-    for tile in tl.range(tl.program_id(0), tiles, tl.num_programs(0), flatten=FLATTEN):
-        i, j = tl.swizzle2d(tile // column_tiles, tile % column_tiles, row_tiles, column_tiles, GROUP)
-        rows, columns = i * ROWS + tl.arange(0, ROWS), j * COLUMNS + tl.arange(0, COLUMNS)
-        shift = tl.load(shifts + rows, rows < n, 0.0)
-        target = tl.load(targets + rows, rows < n, 0).to(tl.int32)
+    # Flattened, the loop fetches the next tile's operands while this one is exponentiated.
+    for tile in tl.range(tl.program_id(0), row_tiles * column_tiles, tl.num_programs(0), flatten=TMA):
+        i, j = _place(tile, row_tiles, column_tiles, GROUP)
         products = _product(hidden, weight, i * ROWS, j * COLUMNS, n, vocab, width, ROWS, COLUMNS, DEPTH, TMA)
-        if bias is not None:
-            products += tl.maximum(tl.load(bias + columns, columns < vocab, 0.0).to(tl.float32), MIN_BIAS)[None, :]
-        logits, slope = _logits(products, pre_cap, post_cap, CAPPED)
-        x = tl.where(
-            (columns[None, :] == target[:, None]) | (columns[None, :] >= vocab), LEFT_OUT, logits - shift[:, None]
-        )
-        e = tl.exp2(x)
-        if out is not None:
-            values = e * slope
-            if line is not None:
-                values *= tl.load(line + rows, rows < n)[:, None] + tl.load(line + n + rows, rows < n)[
-                    :, None
-                ] * tl.maximum(x, -200.0)
-            if TMA:
-                out.store([i * ROWS, j * COLUMNS], values.to(out.dtype))
-            else:
-                inside = (rows[:, None] < n) & (columns[None, :] < out_width)
-                tl.store(out + rows[:, None].to(tl.int64) * out_width + columns[None, :], values, inside)
+        rows = i * ROWS + tl.arange(0, ROWS)
+        shift = tl.load(shifts + rows, rows < n, 0.0) + tl.load(lifts + rows, (rows < n) & (retry != 0), 0)
+        target = tl.load(targets + rows, rows < n, 0).to(tl.int32)
+        halves = tl.split(products.reshape(ROWS, 2, COLUMNS // 2).permute(0, 2, 1))  # a whole one spills registers
+        sums, moments, top = _exponentiate(
+            halves[0], bias, target, shift, line, out, i * ROWS, j * COLUMNS,
+            n, vocab, out_width, pre_cap, post_cap, CAPPED, RAGGED, TMA,
+        )  # fmt: skip
+        more_sums, more_moments, other_top = _exponentiate(
+            halves[1], bias, target, shift, line, out, i * ROWS, j * COLUMNS + COLUMNS // 2,
+            n, vocab, out_width, pre_cap, post_cap, CAPPED, RAGGED, TMA,
+        )  # fmt: skip
         if partials is not None:
-            cells = partials + j * 3 * n + rows
-            tl.store(cells, tl.sum(e, 1), rows < n)
-            tl.store(cells + n, tl.sum(e * x, 1), rows < n)
-            tl.store(cells + 2 * n, tl.max(x, 1), rows < n)
+            tl.store(partials + 2 * j * n + rows, sums + more_sums, rows < n)
+            tl.store(partials + (2 * j + 1) * n + rows, moments + more_moments, rows < n)
+            top = tl.maximum(top, other_top).to(tl.int32)
+            tl.atomic_max(lifts + rows, top, (top > MAX_EXPONENT) & (rows < n) & (retry == 0), sem="relaxed")
 
 
-@triton.jit(do_not_specialize=["n", "attempt", "targets"])
+@triton.jit(do_not_specialize=["n", "targets"])
 def finish_kernel(
-    partials, targets, target_logits, target_slopes, shifts, logprobs, entropy, factors, out, pending, attempt,
+    partials, targets, target_logits, target_slopes, lifts, logprobs, entropy, factors, out,
     n, tiles, vocab, out_width, gain, ROWS: tl.constexpr, TILES: tl.constexpr,
 ):  # fmt: skip
-    """Sum the partials into scores and fill the target's column of `out`. Ask for a second attempt on overflow."""
-    if tl.load(pending + attempt) == 0:
-        return
+    """Sum the partials into scores. Fill the target's column of `out`, and each row's factor."""
     rows = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
     inside = rows < n
     sums = tl.zeros((TILES, ROWS), tl.float32)
     moments = tl.zeros((TILES, ROWS), tl.float32)
-    tops = tl.zeros((TILES, ROWS), tl.float32)
     for start in range(0, tiles, TILES):
         js = start + tl.arange(0, TILES)
-        cells, present = partials + js[:, None] * 3 * n + rows[None, :], (js[:, None] < tiles) & inside[None, :]
+        cells, present = partials + js[:, None] * 2 * n + rows[None, :], (js[:, None] < tiles) & inside[None, :]
         sums += tl.load(cells, present, 0.0)
         moments += tl.load(cells + n, present, 0.0)
-        tops = tl.maximum(tops, tl.load(cells + 2 * n, present, 0.0))
-    others, moment, top = tl.sum(sums, 0), tl.sum(moments, 0), tl.max(tops, 0)
+    others, moment = tl.sum(sums, 0), tl.sum(moments, 0)
 
-    shift = tl.load(shifts + rows, inside, 0.0)
-    target_x = tl.load(target_logits + rows, inside, 0.0) - shift
+    target_logit = tl.load(target_logits + rows, inside, 0.0)
+    target_x = target_logit - (target_logit + tl.load(lifts + rows, inside, 0))  # rounded as the shift was
     target_e = tl.exp2(target_x)
     total = target_e + others
     # The correction makes this log1p(others) in the usual case, where target_e is 1.
@@ -152,11 +186,6 @@ def finish_kernel(
         target = tl.load(targets + rows, inside, -1)
         cells = out + rows.to(tl.int64) * out_width + target
         tl.store(cells, -others * tl.load(target_slopes + rows, inside), (target >= 0) & (target < vocab))
-
-    overflowed = (top > MAX_EXPONENT) & (attempt == 0)
-    tl.debug_barrier()  # every thread has read the old shifts
-    tl.store(shifts + rows, shift + top, overflowed)
-    tl.store(pending + 1 + rows * 0, 1, overflowed)
 
 
 @triton.jit(do_not_specialize=["n", "factor_stride"])

@@ -1,8 +1,8 @@
 """The head's softmax through Triton: one matrix product whose logits never leave its fp32 accumulators.
 
 The kernel stores e = exp(logit - shift), which is the gradient but for one factor per token. The shift is the target's
-logit, known beforehand. If that overflows for some token, the chunk runs again with the largest logit as that token's
-shift. The second attempt is always launched and normally finds nothing to do, so the host never waits for the device.
+logit, known beforehand. If that overflows for some token, the chunk runs again with that token's shift lifted to its
+largest logit. The retry is always launched and normally finds nothing to do, so the host never waits for the device.
 """
 
 import math
@@ -16,35 +16,36 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from rlft.loss import kernels
 from rlft.loss.head import Head, Scores, Slope, TorchSoftmax
 
-WORKSPACE_BYTES = int(1.4 * 2**30)
+WORKSPACE_BYTES = int(1.45 * 2**30)
 
 
 class Tiling(NamedTuple):
     rows: int
     columns: int
     depth: int
-    warps: int
     stages: int
-    tma: bool = False
-    persistent: bool = False
+    tma: bool = False  # Hopper's copy engine, with one long-lived program per multiprocessor
 
 
-HOPPER = Tiling(128, 256, 64, warps=8, stages=3, tma=True, persistent=True)
+HOPPER = Tiling(128, 256, 64, stages=4, tma=True)
 # These two fit the 99 KiB of shared memory that consumer cards give a block.
-PORTABLE = Tiling(128, 128, 64, warps=8, stages=3)
-FP32 = Tiling(128, 64, 32, warps=8, stages=2)
+PORTABLE = Tiling(128, 128, 64, stages=3)
+FP32 = Tiling(128, 64, 32, stages=2)
+
+
+@cache
+def _hardware(device: torch.device) -> tuple[int, int]:
+    """The architecture's major number and the count of multiprocessors. Triton's interpreter gets small ones."""
+    if device.type != "cuda":
+        return 0, 2
+    properties = torch.cuda.get_device_properties(device)
+    return properties.major, properties.multi_processor_count
 
 
 def choose_tiling(weight: Tensor) -> Tiling:
     if weight.dtype == torch.float32:
         return FP32
-    is_hopper = weight.is_cuda and torch.cuda.get_device_capability(weight.device)[0] == 9
-    return HOPPER if is_hopper and weight.shape[1] % 8 == 0 else PORTABLE
-
-
-@cache
-def _processors(device: torch.device) -> int:
-    return torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 2
+    return HOPPER if _hardware(weight.device)[0] == 9 and weight.shape[1] % 8 == 0 else PORTABLE
 
 
 class _Chunk(NamedTuple):
@@ -52,56 +53,64 @@ class _Chunk(NamedTuple):
     targets: Tensor
     target_logits: Tensor
     target_slopes: Tensor
-    shifts: Tensor
-    pending: Tensor  # [2]: whether each attempt has work to do
+    lifts: Tensor
 
 
 class TritonSoftmax(TorchSoftmax):
-    """Takes contiguous, 16-byte aligned operands of one dtype."""
+    """Takes contiguous, 16-byte aligned operands of one dtype, and an fp32 bias."""
 
     def __init__(self, head: Head, temperature: float) -> None:
         super().__init__(head, temperature)
         self.vocab, self.width = head.weight.shape
-        self.tiling = choose_tiling(head.weight)
-        self.column_tiles = -(-self.vocab // self.tiling.columns)
-        self.out_width = -(-self.vocab // 64) * 64  # aligned rows keep any vocabulary on the fast matrix kernels
+        self.tiling, self.processors = choose_tiling(head.weight), _hardware(head.weight.device)[1]
+        self.column_tiles = math.ceil(self.vocab / self.tiling.columns)
+        self.out_width = math.ceil(self.vocab / 64) * 64
         self.gain = head.scale / temperature
         cap = head.softcap or 1.0
         self.transform = (head.scale / cap, cap / temperature / math.log(2), head.softcap is not None)
 
     @property
     def chunk_tokens(self) -> int:
-        per_token = (self.out_width + self.width) * self.head.weight.element_size() + 3 * 4 * self.column_tiles
-        return max(1, WORKSPACE_BYTES // per_token)
+        per_token = (self.out_width + self.width) * self.head.weight.element_size() + 2 * 4 * self.column_tiles
+        most = WORKSPACE_BYTES // per_token
+        # Counts that divide evenly among the multiprocessors leave none idle at the end of a product.
+        return next(most // unit * unit for unit in (32 * self.processors, self.tiling.rows, 1) if most >= unit)
 
     def score(self, hidden: Tensor, targets: Tensor) -> Scores:
         return self._score(self._start(hidden, targets), None)[0]
 
     def score_with_slope(self, hidden: Tensor, targets: Tensor) -> tuple[Scores, Slope]:
-        out = hidden.new_empty(len(hidden), self.out_width)
-        scores, factor = self._score(self._start(hidden, targets), out)
+        chunk, out = self._start(hidden, targets), hidden.new_empty(len(hidden), self.out_width)
+        scores, factor = self._score(chunk, out)
         return scores, Slope(out[:, : self.vocab], factor)
 
     def gradient(self, hidden: Tensor, targets: Tensor, scores: Scores, grads: Scores) -> Tensor:
-        chunk = self._start(hidden, targets)
-        chunk.shifts.sub_(scores.logprobs, alpha=1 / math.log(2))  # now e is the probability
+        chunk, out = self._start(hidden, targets), hidden.new_empty(len(hidden), self.out_width)
+        shifts = chunk.target_logits - scores.logprobs / math.log(2)  # makes e the probability, which cannot overflow
         by_logprob, by_entropy = -self.gain * grads.logprobs, -self.gain * grads.entropy
         line = torch.stack([by_logprob + by_entropy * scores.entropy, by_entropy * math.log(2)])
-        out = hidden.new_empty(len(hidden), self.out_width)
-        self._exponentiate(chunk, out, line=line)
+        self._exponentiate(chunk, shifts, line, out, None)
         at_target = by_logprob * scores.logprobs.expm1()
         at_target += by_entropy * scores.logprobs.exp() * (scores.logprobs + scores.entropy)
         out.scatter_(1, targets[:, None], (at_target * chunk.target_slopes).to(out.dtype)[:, None])
         return out[:, : self.vocab]
 
+    def multiply(self, logit_grads: Tensor, weight: Tensor, out: Tensor) -> None:
+        # With about one tile of output per multiprocessor, cuBLAS may leave half of them idle. Four sums fill them.
+        if 0.5 < out.numel() / (128 * 256 * self.processors) < 1.5 and len(weight) % 4 == 0:
+            quarters = logit_grads.unflatten(1, (4, -1)).transpose(0, 1)
+            torch.sum(torch.bmm(quarters, weight.unflatten(0, (4, -1))), 0, out=out)
+        else:
+            super().multiply(logit_grads, weight, out)
+
     def scale_rows(self, matrix: Tensor, factor: Tensor, out: Tensor) -> Tensor:
         n, rows = len(matrix), 8
-        kernels.scale_kernel[(-(-n // rows),)](matrix, factor, out, n, self.width, factor.dim(), rows, 512)
+        kernels.scale_kernel[(math.ceil(n / rows),)](matrix, factor, out, n, self.width, factor.dim(), rows, 512)
         return out
 
     def _start(self, hidden: Tensor, targets: Tensor) -> _Chunk:
-        vectors = [hidden.new_empty(len(hidden), dtype=torch.float32) for _ in range(3)]
-        chunk = _Chunk(hidden, targets, *vectors, hidden.new_empty(2, dtype=torch.int32))
+        vectors = (torch.empty_like(targets, dtype=dtype) for dtype in (torch.float32, torch.float32, torch.int32))
+        chunk = _Chunk(hidden, targets, *vectors)
         kernels.target_kernel[(len(hidden),)](
             hidden, self.head.weight, self.head.bias, *chunk[1:], self.vocab, self.width, *self.transform, 1024
         )
@@ -109,36 +118,29 @@ class TritonSoftmax(TorchSoftmax):
 
     def _score(self, chunk: _Chunk, out: Tensor | None) -> tuple[Scores, Tensor]:
         n, rows = len(chunk.hidden), 16
-        partials = chunk.shifts.new_empty(self.column_tiles, 3, n)
-        logprobs, entropy, factor = (torch.empty_like(chunk.shifts) for _ in range(3))
-        for attempt in range(2):
-            self._exponentiate(chunk, out, partials=partials, attempt=attempt)
-            kernels.finish_kernel[(-(-n // rows),)](
-                partials, *chunk[1:5], logprobs, entropy, factor, out, chunk.pending, attempt,
-                n, self.column_tiles, self.vocab, self.out_width, self.gain, rows, 128,
-            )  # fmt: skip
+        partials = chunk.target_logits.new_empty(self.column_tiles, 2, n)
+        self._exponentiate(chunk, chunk.target_logits, None, out, partials)
+        logprobs, entropy, factor = (torch.empty_like(chunk.target_logits) for _ in range(3))
+        kernels.finish_kernel[(math.ceil(n / rows),)](
+            partials, *chunk[1:], logprobs, entropy, factor, out,
+            n, self.column_tiles, self.vocab, self.out_width, self.gain, rows, 128,
+        )  # fmt: skip
         return Scores(logprobs, entropy), factor
 
     def _exponentiate(
-        self,
-        chunk: _Chunk,
-        out: Tensor | None,
-        line: Tensor | None = None,
-        partials: Tensor | None = None,
-        attempt: int = 0,
+        self, chunk: _Chunk, shifts: Tensor, line: Tensor | None, out: Tensor | None, partials: Tensor | None
     ) -> None:
         n, tiling = len(chunk.hidden), self.tiling
-        hidden, weight = chunk.hidden, self.head.weight
+        hidden, weight, half = chunk.hidden, self.head.weight, tiling.columns // 2
         if tiling.tma:
             hidden = TensorDescriptor.from_tensor(hidden, [tiling.rows, tiling.depth])
             weight = TensorDescriptor.from_tensor(weight, [tiling.columns, tiling.depth])
-            out = None if out is None else TensorDescriptor.from_tensor(out, [tiling.rows, tiling.columns])
-        programs = -(-n // tiling.rows) * self.column_tiles
-        if tiling.persistent or attempt:
-            programs = min(programs, _processors(chunk.hidden.device))
-        kernels.exp_kernel[(programs,)](
-            hidden, weight, self.head.bias, chunk.targets, chunk.shifts, line, out, partials, chunk.pending, attempt,
-            n, self.vocab, self.width, self.out_width, *self.transform,
-            tiling.rows, tiling.columns, tiling.depth, 16, tiling.tma, tiling.persistent,
-            num_warps=tiling.warps, num_stages=tiling.stages,
-        )  # fmt: skip
+            out = None if out is None else TensorDescriptor.from_tensor(out, [tiling.rows, half])
+        tiles = math.ceil(n / tiling.rows) * self.column_tiles
+        for retry in range(1 if partials is None else 2):
+            kernels.exp_kernel[(min(tiles, self.processors) if tiling.tma or retry else tiles,)](
+                hidden, weight, self.head.bias, chunk.targets, shifts, chunk.lifts, line, out, partials, retry,
+                n, self.vocab, self.width, self.out_width, *self.transform, self.vocab % half != 0,
+                tiling.rows, tiling.columns, tiling.depth, 32, tiling.tma,
+                num_warps=8, num_stages=tiling.stages,
+            )  # fmt: skip

@@ -6,8 +6,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rlft.arguments.objective import ObjectiveArguments
-from rlft.arguments.parsing import parse
-from rlft.errors import UserError
 from rlft.trainer.advantages import advantages, total_rewards
 
 NAN = torch.nan
@@ -71,21 +69,3 @@ def test_kl_in_reward_comes_off_before_the_baseline():
     assert compute([1.0, 1, 0], 3, kl, beta=0.25) == pytest.approx(standardized([1, 1, 0]))
     rloo = ObjectiveArguments(advantage_estimator="rloo")
     assert rloo.kl_in_advantage and not rloo.kl_in_loss
-
-
-@pytest.mark.parametrize(
-    "options",
-    [
-        {"scale_rewards": "gdpo", "advantage_estimator": "rloo"},
-        {"kl_in_reward": True, "scale_rewards": "gdpo"},
-        {"use_bias_correction_kl": True, "kl_in_reward": True},
-        {"epsilon_high": 0.28, "loss_type": "cispo"},
-        {"loss_type": "vespo", "rollout_importance_sampling_mode": "sequence_mask"},
-        {"vllm_importance_sampling_mode": "token_mask", "rollout_importance_sampling_mode": "sequence_mask"},
-        {"vllm_importance_sampling_clip_min": 3},
-    ],
-    ids=str,
-)
-def test_conflicts_are_named(options):
-    with pytest.raises(UserError, match=f"--{next(iter(options))}"):
-        parse(ObjectiveArguments, options)

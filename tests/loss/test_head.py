@@ -20,7 +20,7 @@ from tests.loss.reference import (
     relative_error,
 )
 
-# The interpreter runs on numpy, which has no bf16, and warns of the overflow that the second attempt mends.
+# The interpreter runs on numpy, which has no bf16, and warns of the overflow that the retry mends.
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 BACKENDS = {"torch": TorchSoftmax, "triton": TritonSoftmax}
 backends = pytest.mark.parametrize("backend", BACKENDS)
@@ -70,6 +70,13 @@ def test_every_tiling_over_several_tiles(tiling):
         pytest.skip("needs a Hopper GPU, or the interpreter")
     with patch.object(triton_softmax, "choose_tiling", return_value=getattr(triton_softmax, tiling)):
         assert_matches_reference(make_case((100, 35), width=72, vocab=301, dtype=torch.float16, backend="triton"))
+
+
+def test_a_hidden_gradient_summed_in_quarters():
+    case = make_case((32,), width=1024, vocab=77, backend="triton")
+    with patch.object(triton_softmax, "_hardware", return_value=(0, 1)), patch("torch.bmm", wraps=torch.bmm) as bmm:
+        assert_matches_reference(case)
+    assert bmm.called
 
 
 @formats
@@ -157,22 +164,21 @@ def test_autocast_and_strided_operands(backend):
 
 
 @pytest.mark.parametrize(
-    ("case", "projections"),
+    ("case", "recomputed"),
     [
-        ({}, 1),
-        ({"importance_sampling_level": "sequence"}, 1),
-        ({"importance_sampling_level": "sequence", "lengths": (30, 2), "frozen": True}, 1),
-        ({"lengths": (30, 2)}, 1),
-        ({"importance_sampling_level": "sequence", "lengths": (30, 2)}, 2),
-        ({"entropy_coef": 0.1}, 2),
+        ({"lengths": (30, 2)}, 0),
+        ({"importance_sampling_level": "sequence"}, 0),
+        ({"importance_sampling_level": "sequence", "lengths": (30, 2), "frozen": True}, 0),
+        ({"importance_sampling_level": "sequence", "lengths": (4, 25, 0, 2)}, 25),
+        ({"entropy_coef": 0.1}, 15),
     ],
 )
-def test_logits_come_one_chunk_at_a_time_and_are_recomputed_only_if_they_must(case, projections):
+def test_logits_come_one_chunk_at_a_time_and_are_recomputed_only_if_they_must(case, recomputed):
     case = make_case(backend="torch", **case)
     with chunks_of(10, "torch"), patch("torch.nn.functional.linear", wraps=torch.nn.functional.linear) as linear:
         assert_matches_reference(case)
     sizes = [len(call.args[0]) for call in linear.call_args_list]
-    assert max(sizes) <= 10 and sum(sizes) == projections * len(case.hidden)
+    assert max(sizes) <= 10 and sum(sizes) == len(case.hidden) + recomputed
 
 
 def test_the_kernels_never_read_outside_the_weight():
