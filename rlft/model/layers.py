@@ -1,5 +1,6 @@
 """Faster or leaner forwards for a model's layers, with the same results."""
 
+import logging
 import sys
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -36,6 +37,7 @@ def checkpointed_layers(model: PreTrainedModel) -> Iterator[Override]:
 
 
 def fused_layers(model: PreTrainedModel) -> Iterator[Override]:
+    logging.getLogger("liger_kernel.backends.registry").setLevel(logging.ERROR)  # it lists back ends for other chips
     from liger_kernel.transformers.functional import liger_geglu, liger_rms_norm, liger_swiglu
     from liger_kernel.transformers.rope import liger_rotary_pos_emb
 

@@ -1,7 +1,7 @@
 """A language model as the trainer sees it: rows of tokens in, log-probs or gradients out."""
 
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -18,6 +18,7 @@ from rlft.model.layers import FUSABLE, checkpointed_layers, fused_adapters, fuse
 from rlft.model.lora import TRAINED, causal_lm, lora_layers
 from rlft.model.overrides import Override, overridden
 from rlft.model.packing import Tokens, pack, pad
+from rlft.model.summing import summing_linears
 
 logger = logging.getLogger(__name__)
 
@@ -70,15 +71,17 @@ class Policy:
         loss: Callable[[Tensor, Head, Tensor], LossOutput],
         loss_scale: float = 1.0,
         checkpointing: bool = False,
+        sums: Mapping[Tensor, Tensor] | None = None,
     ) -> LossOutput:
-        """Add the gradient of `loss_scale * loss` to the weights' gradients."""
+        """Add the gradient of `loss_scale * loss` to each weight's `.grad`, or where that is faster, to `sums`."""
         outputs = []
 
         def read(*inputs: Any) -> tuple[Tensor]:
             outputs.append(loss(*inputs))
             return (outputs[0].loss,)
 
-        with self._in_pass(checkpointing):  # recomputed layers run during the backward pass
+        summing = summing_linears(self.lm, sums) if sums else ()
+        with self._in_pass(checkpointing), overridden(summing):  # recomputed layers run during the backward pass
             (self._forward(rows, read)[0] * loss_scale).backward()
         return outputs[0]
 

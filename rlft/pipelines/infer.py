@@ -23,7 +23,7 @@ from rlft.pipelines.prompting import context_length, room_for_prompt, sampling_o
 from rlft.rewards import Rewards, Sample
 from rlft.rollout.embedded import EmbeddedEngine
 from rlft.rollout.engine import Request
-from rlft.trainer.sampler import reply_text, sample_seed
+from rlft.trainer.sampler import reply_texts, sample_seed
 
 logger = logging.getLogger(__name__)
 
@@ -44,9 +44,11 @@ class _Replier:
             for number, prompt in enumerate(repeated, self._answered)
         ]
         self._answered += len(requests)
+        replies = self._engine.generate(requests, self._sampling)
+        texts = reply_texts(replies, self._tokenizer, self._sampling)
         return [
-            Sample(prompt, reply.token_ids, reply_text(reply, self._tokenizer, self._sampling), reply.finish_reason)
-            for prompt, reply in zip(repeated, self._engine.generate(requests, self._sampling), strict=True)
+            Sample(prompt, reply.token_ids, text, reply.finish_reason)
+            for prompt, reply, text in zip(repeated, replies, texts, strict=True)
         ]
 
     def close(self) -> None:

@@ -49,6 +49,12 @@ class Optimizer:
         for parameter, master, part in zip(self.parameters, self.masters, self.gradient.split(sizes), strict=True):
             parameter.grad, master.grad = None, part.view_as(master)
 
+    @property
+    def sums(self) -> dict[Tensor, Tensor]:
+        """Where a layer may add the gradient of a weight that is not sharded, during an update."""
+        pairs = zip(self.parameters, self.masters, strict=True)
+        return {parameter: master.grad for parameter, master in pairs if master.grad is not None}
+
     def finish_gradient(self) -> float:
         """Sum the gradient over ranks and return its norm."""
         self.world.sum(self.gradient)
@@ -83,6 +89,7 @@ class Optimizer:
 
 
 def _accumulate(parameter: Tensor, master: Tensor) -> None:
-    assert master.grad is not None and parameter.grad is not None
-    master.grad.add_(parameter.grad)
-    parameter.grad = None
+    assert master.grad is not None
+    if parameter.grad is not None:  # None where the layer has added to `sums` itself
+        master.grad.add_(parameter.grad)
+        parameter.grad = None

@@ -20,7 +20,7 @@ from rlft.trainer.splitting import pass_tokens, rank_share, split_into_passes
 logger = logging.getLogger(__name__)
 T = TypeVar("T")
 
-MOST_ACTIVATION_BYTES = {"cuda": 24 * GIB, "cpu": GIB}  # larger passes are no faster
+MOST_ACTIVATION_BYTES = {"cuda": 30 * GIB, "cpu": GIB}  # larger passes are no faster
 FEWEST_EFFICIENT_TOKENS = 1024  # below this, recomputing activations costs less than small passes do
 
 

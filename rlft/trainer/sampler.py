@@ -17,7 +17,6 @@ from rlft.rollout.engine import Completion, Engine, Request, Sampling
 from rlft.trainer.stopwatch import Stopwatch
 from rlft.trainer.world import World
 
-
 Verdict = dict[str, Any]  # one completion's `scores`, and the `extras` and `metrics` that its rewards logged
 
 
@@ -66,7 +65,7 @@ class Sampler:
         ]
         completions = self.engine.generate(requests, self.sampling)
         own = self.world.share(prompts)
-        texts = [reply_text(completion, self.tokenizer, self.sampling) for completion in completions]
+        texts = reply_texts(completions, self.tokenizer, self.sampling)
         samples = [
             Sample(own[i // group_size], completion.token_ids, text, completion.finish_reason)
             for i, (completion, text) in enumerate(zip(completions, texts, strict=True))
@@ -90,10 +89,12 @@ class Sampler:
         return [{"scores": own, "extras": extras, "metrics": self.rewards.metrics} for own, extras in pairs]
 
 
-def reply_text(completion: Completion, tokenizer: PreTrainedTokenizerBase, sampling: Sampling) -> str:
+def reply_texts(completions: Sequence[Completion], tokenizer: PreTrainedTokenizerBase, sampling: Sampling) -> list[str]:
     """Only the closing stop token is left out: tags such as <think> can be special tokens too."""
-    ids = completion.token_ids
-    return tokenizer.decode(ids[:-1] if ids[-1] in sampling.stop_token_ids else ids)
+    replies = [c.token_ids[:-1] if c.token_ids[-1] in sampling.stop_token_ids else c.token_ids for c in completions]
+    if tokenizer.is_fast:  # on all cores, where transformers' batch_decode uses one
+        return tokenizer.backend_tokenizer.decode_batch(replies, skip_special_tokens=False)
+    return [tokenizer.decode(reply) for reply in replies]
 
 
 def sample_seed(place: str) -> int:

@@ -1,5 +1,6 @@
 """Split rows over ranks and passes. Their weights are fixed beforehand, so no split changes the gradient."""
 
+import math
 from collections.abc import Iterator, Sequence
 from itertools import accumulate, groupby
 from typing import TypeVar
@@ -38,17 +39,18 @@ def split_into_passes(rows: Sequence[R], packed: bool, max_tokens: int, max_rows
     pieces = [
         (pass_tokens(piece, packed), piece) for group in groups for piece in _cut(group, packed, max_tokens, max_rows)
     ]
-    # First fit, largest first: groups stay whole, because cutting one computes its prompt again.
-    passes: list[list[R]] = []
-    room: list[int] = []
+    # Largest first, each into the emptiest pass. Groups stay whole, because cutting one computes its prompt again.
+    fewest = min(len(pieces), math.ceil(sum(tokens for tokens, _ in pieces) / max(max_tokens, 1)))
+    passes: list[list[R]] = [[] for _ in range(fewest)]
+    room = [max_tokens] * fewest
     for tokens, piece in sorted(pieces, key=lambda entry: -entry[0]):
         fitting = (i for i, taken in enumerate(passes) if tokens <= room[i] and len(taken) + len(piece) <= max_rows)
-        if (index := next(fitting, len(passes))) == len(passes):
+        if (index := max(fitting, key=room.__getitem__, default=len(passes))) == len(passes):
             passes.append([])
             room.append(max_tokens)
         passes[index] += piece
         room[index] -= tokens
-    return passes
+    return [part for part in passes if part]
 
 
 def _cut(rows: Sequence[R], packed: bool, max_tokens: int, max_rows: int) -> Iterator[list[R]]:

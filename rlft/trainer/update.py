@@ -67,7 +67,12 @@ class Update:
         self, entropy_weight: float, passes: list[list[Row]], checkpointing: bool
     ) -> list[tuple[list[Row], LossOutput]]:
         self.optimizer.zero_grad()
-        learn = partial(self.passes.policy.learn, loss_scale=self.optimizer.loss_scale, checkpointing=checkpointing)
+        learn = partial(
+            self.passes.policy.learn,
+            loss_scale=self.optimizer.loss_scale,
+            checkpointing=checkpointing,
+            sums=self.optimizer.sums,
+        )
         return [(part, learn(part, partial(self._loss, part, entropy_weight))) for part in passes]
 
     def _loss(self, rows: list[Row], entropy_weight: float, hidden: Tensor, head: Head, targets: Tensor) -> LossOutput:

@@ -149,6 +149,21 @@ def test_qlora_has_the_gradient_of_its_dequantised_model(model_dir):
     assert_matches_plain(Policy(quantised, DEVICE, PerformanceArguments()), 1e-4, plain=plain)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("checkpointing", [True, False])
+def test_linear_layers_add_autograds_gradient_to_their_sums(dtype, checkpointing):
+    model = make_model("qwen2", dtype).to(DEVICE)
+    policy = Policy(model, DEVICE, PerformanceArguments())
+    policy.learn(make_rows(), probe_loss, loss_scale=2)
+    expected = take_gradients(model)
+    sums = {parameter: torch.zeros_like(parameter, dtype=torch.float32) for parameter in model.parameters()}
+    for _ in range(2):
+        policy.learn(make_rows(), probe_loss, checkpointing=checkpointing, sums=sums)
+    assert model.model.layers[0].mlp.up_proj.weight.grad is None
+    actual = {name: (sums[p] + (0 if p.grad is None else p.grad)).cpu() for name, p in model.named_parameters()}
+    assert relative_error(actual, expected) < (1e-5 if dtype == torch.float32 else 0.02)
+
+
 def test_checkpointing_keeps_fewer_activations():
     policy = Policy(make_model().to(DEVICE), DEVICE, PerformanceArguments())
     kept = {}
