@@ -112,7 +112,8 @@ def main() -> None:
     seconds = {name: fmean(s for run in runs for s in run["seconds"][1:]) for name, runs in curves.items()}
     for name, runs in curves.items():
         final = fmean(reward for run in runs for reward in run["reward"][-4:])
-        line = f"{name:5} {seconds[name]:.2f} s a step ({seconds[name] / seconds['rlft']:.2f} x)   final reward {final:.2f}"
+        ratio = seconds[name] / seconds["rlft"]
+        line = f"{name:5} {seconds[name]:.2f} s a step ({ratio:.2f} x)   final reward {final:.2f}"
         print(line, file=sys.stderr if args.json else sys.stdout)
     if args.chart:
         draw(curves, args.chart)

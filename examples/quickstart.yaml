@@ -16,7 +16,7 @@ num_generations: 8
 per_device_train_batch_size: 16
 max_completion_length: 24
 temperature: 1.0
-max_steps: 24
+max_steps: 16
 
 num_generations_eval: 2
 logging_steps: 1

@@ -63,7 +63,7 @@ def stop_token_ids(args: ModelArguments, tokenizer: PreTrainedTokenizerBase) -> 
     with suppress(OSError):  # a model need not have a generation config
         declared.append(GenerationConfig.from_pretrained(args.model, revision=args.model_revision).eos_token_id)
     ids = {i for entry in declared for i in (entry if isinstance(entry, list) else [entry])}
-    return tuple(sorted(ids - {None}))
+    return tuple(sorted(i for i in ids if i is not None))
 
 
 def choose_dtype(args: ModelArguments, config: PreTrainedConfig, device: torch.device) -> torch.dtype:

@@ -13,8 +13,9 @@ def overridden(overrides: Iterable[Override]) -> Iterator[None]:
     undo = []
     try:
         for owner, name, value in overrides:
-            undo.append((vars(owner), name, vars(owner).get(name, _ABSENT)))
-            vars(owner)[name] = value
+            attributes = owner.__dict__
+            undo.append((attributes, name, attributes.get(name, _ABSENT)))
+            attributes[name] = value
         yield
     finally:
         for attributes, name, previous in reversed(undo):

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -62,7 +63,7 @@ class Policy:
     def score(self, rows: Sequence[Tokens], temperature: float) -> tuple[Tensor, Tensor]:
         """Log-prob and entropy of every unmasked completion token, [N] each."""
         with self._in_pass():
-            logprobs, entropy = self._forward(rows, lambda *inputs: score_tokens(*inputs, temperature))
+            logprobs, entropy = self._forward(rows, partial(score_tokens, temperature=temperature))
         return logprobs, entropy
 
     def learn(
@@ -113,7 +114,7 @@ class Policy:
 
     @torch.no_grad()
     def _matches_stock_forward(self) -> bool:
-        """Score uneven rows together, two of which share a prompt, and compare with the model's logits for each alone."""
+        """Score uneven rows together, two of which share a prompt, and compare with each one's own logits."""
         ids = torch.randint(self.output_layer.vocabulary, (48,), generator=torch.Generator().manual_seed(0))
         cuts = [(ids[:9], ids[9:21]), (ids[:9], ids[21:28]), (ids[28:33], ids[33:])]
         rows = [
