@@ -31,6 +31,11 @@ class Contract:
             ranks |= {row.index(token) + 1 for row, token in zip(order, completion.token_ids, strict=True)}
         assert max(ranks) == worst
 
+    def test_more_prompt_tokens_than_one_step_takes(self, pair):
+        model, engine = pair
+        engine.sync_weights()
+        assert gap(model, engine, replace(SAMPLING, max_tokens=2), requests(range(350, 380), group=1)) < ROUNDING
+
     def test_each_request_has_its_own_random_stream(self, pair):
         _, engine = pair
         engine.sync_weights()

@@ -27,7 +27,7 @@ SAMPLING = Sampling(max_tokens=8, temperature=0.6, top_p=0.8, top_k=20)
 
 def save_wide_model(folder, family="llama", **config):
     """vLLM's attention takes heads of 32 and more."""
-    return save_model(folder, family, head_dim=64, hidden_size=128, **config)
+    return save_model(folder, family, head_dim=64, hidden_size=256, initializer_range=0.05, **config)
 
 
 def job(model_dir, **options):
@@ -36,7 +36,8 @@ def job(model_dir, **options):
 
 
 def policy_and_engine(model_dir, **options):
-    args = job(model_dir, **options)
+    eager = {} if "vllm_server_base_url" in options else {"vllm_enforce_eager": True}
+    args = job(model_dir, **eager | options)
     model = make_trainable(load_model(args.model, find_device()), args.tuner, seed=0)
     return model, make_engine(args, model, load_tokenizer(args.model), MAX_LENGTH)
 
@@ -51,7 +52,7 @@ def requests(lengths=(300, 5), group=2):
 def update(model):
     for parameter in model.parameters():
         if parameter.requires_grad:
-            parameter.add_(torch.randn_like(parameter), alpha=0.05)
+            parameter.add_(torch.randn_like(parameter), alpha=0.03)
 
 
 @torch.no_grad()

@@ -43,9 +43,7 @@ def test_fused_experts_and_scaled_logits(family, tmp_path):
 @pytest.mark.parametrize("level, lora", [(1, False), (2, False), (2, True)])
 def test_a_sleeping_engine_gives_its_memory_back(model_dir, level, lora):
     tuner = {"tuner_type": "lora", "vllm_enable_lora": True} if lora else {}
-    model, engine = policy_and_engine(
-        model_dir, sleep_level=level, offload_model=True, vllm_enforce_eager=True, **tuner
-    )
+    model, engine = policy_and_engine(model_dir, sleep_level=level, offload_model=True, **tuner)
     with closing(engine):
         for _ in range(2):
             update(model)

@@ -14,6 +14,7 @@ from lmdeploy.messages import GenerationConfig, PytorchEngineConfig, ResponseTyp
 from lmdeploy.pytorch.weight_loader.model_weight_loader import ModelWeightLoader, process_weights_after_loading
 from lmdeploy.serve.core import AsyncEngine
 from lmdeploy.serve.openai import api_server
+from lmdeploy.utils import get_logger
 from transformers import AutoConfig, AutoTokenizer
 
 from rlft.arguments.checkpoint import serving_template
@@ -36,6 +37,7 @@ def serve(args: DeployArguments) -> None:
         tokenizer = AutoTokenizer.from_pretrained(args.model.model, **source)
     except (OSError, ValueError) as error:
         raise UserError(f"Cannot load --model {args.model.model}: {error}") from error
+    get_logger("lmdeploy").setLevel("WARNING")  # below that it logs every request
     try:
         engine = _start_engine(args)
     except Exception as error:

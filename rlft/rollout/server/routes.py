@@ -85,17 +85,17 @@ class Server:
         if scope["path"] in SAMPLING_ROUTES:
             async with self.turns.sampling(1.0):
                 torn = HTTPException(HTTPStatus.SERVICE_UNAVAILABLE, "An update failed. Send it again, or restart.")
-                await (JSONResponse(failure(torn), torn.status_code) if self.torn else self.engine_app)(
-                    scope, receive, send
-                )
+                app = JSONResponse(failure(torn), torn.status_code) if self.torn else self.engine_app
+                await app(scope, receive, send)
+        elif scope["path"] in READING_ROUTES:
+            await self.engine_app(scope, receive, send)
         else:
-            await (self.engine_app if scope["path"] in READING_ROUTES else self.own_app)(scope, receive, send)
+            await self.own_app(dict(scope), receive, send)  # an app writes itself into the scope
 
     async def info(self, request: requests.Request) -> Response:
-        await self.backend.ping()
         limits = self.backend.max_length, self.backend.max_lora_rank
         info = Info(PROTOCOL, self.args.infer_backend, self.model.name, architecture(self.model.config), *limits)
-        return JSONResponse(asdict(info))
+        return JSONResponse(await _outcome(self.backend.ping()) or asdict(info))
 
     async def stage(self, request: requests.Request) -> Response:
         with _bad_request():
@@ -174,7 +174,9 @@ class Server:
         async def lines() -> AsyncIterator[str]:
             try:
                 while not (await asyncio.wait([task], timeout=HEARTBEAT_SECONDS))[0]:
-                    await self.backend.ping()
+                    if dead := await _outcome(self.backend.ping()):
+                        yield json.dumps(dead)
+                        return
                     yield "\n"
                 yield json.dumps(task.result())
             finally:
@@ -189,7 +191,7 @@ def announce(args: DeployArguments) -> None:
     logger.info("Serving %r at %s/v1, and to a trainer with --vllm_server_base_url %s", args.name, url, url)
 
 
-async def _outcome(work: Coroutine[Any, Any, dict]) -> dict:
+async def _outcome(work: Coroutine[Any, Any, dict | None]) -> dict | None:
     try:
         return await work
     except HTTPException as error:

@@ -40,8 +40,10 @@ def engine_options(args: BackendArguments, lora_rank: int, **defaults: Any) -> d
         raise UserError(f"vLLM takes adapters up to rank {LORA_RANKS[-1]}. Drop --vllm_enable_lora to merge this one.")
     if lora_rank:
         options |= {"enable_lora": True, "max_lora_rank": next(rank for rank in LORA_RANKS if rank >= lora_rank)}
-    if not torch.accelerator.is_available() and args.vllm_gpu_memory_utilization is None:
-        defaults["kv_cache_memory_bytes"] = CPU_CACHE_BYTES  # vLLM would claim nine tenths of the host's memory
+    if not torch.accelerator.is_available():
+        defaults["enable_chunked_prefill"] = False  # on a CPU it crashes on a request with a seed
+        if args.vllm_gpu_memory_utilization is None:
+            defaults["kv_cache_memory_bytes"] = CPU_CACHE_BYTES  # vLLM would claim nine tenths of the host's memory
     extra = {name.replace("-", "_"): value for name, value in (args.vllm_engine_kwargs or {}).items()}
     if clashes := sorted(extra.keys() & FIXED):
         raise UserError(f"--vllm_engine_kwargs cannot set {clashes[0]}: rlft depends on its own value.")
