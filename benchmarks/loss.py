@@ -215,16 +215,17 @@ def extra_gib(work: Work, step: Step) -> float | None:
     return (torch.cuda.max_memory_allocated() - before - gradients) / GIB
 
 
-def median_times(steps: dict[str, Step]) -> dict[str, dict[str, float]]:
+def median_times(steps: dict[str, Step], shape: Shape) -> dict[str, dict[str, float]]:
     """Contenders take turns in changing order, because a GPU's clock follows its recent power draw."""
     times = {name: [two_calls(step)] for name, step in steps.items()}
     floor = times["products"][0][1]
     racing = [name for name in steps if times[name][0][1] < max(5 * floor, 20)]  # the others get no further turn
-    for _ in range(8 if floor < 50 else 2):
+    turns = 17 if shape in SHAPES[:2] else 7 if floor < 50 else 3
+    for _ in range(turns - 1):
         for name in random.sample(racing, len(racing)):
             times[name].append(two_calls(steps[name]))
     return {
-        key: {name: statistics.median(turn[call] for turn in turns) for name, turns in times.items()}
+        key: {name: statistics.median(turn[call] for turn in found) for name, found in times.items()}
         for call, key in enumerate(["ms_from_idle", "ms"])
     }
 
@@ -233,11 +234,12 @@ def measure(shape: Shape) -> dict[str, Any]:
     work = Work(shape)
     steps = {"products": work.products(), "rlft": work.rlft(), "trl": work.trl()}
     if work.mask.numel() * shape.vocab <= LIGER_MAX_LOGITS:
-        steps["liger_chunked"] = work.liger_chunked()
+        if shape.rows and shape.level == "token":  # it takes ten times as long as the others, on every shape
+            steps["liger_chunked"] = work.liger_chunked()
         if DEVICE == "cuda":
             steps["liger_triton"] = work.liger_triton()
     memory = {name: extra_gib(work, step) for name, step in steps.items()}  # also warms up
-    return {"name": str(shape), **asdict(shape), **median_times(steps), "extra_gib": memory}
+    return {"name": str(shape), **asdict(shape), **median_times(steps, shape), "extra_gib": memory}
 
 
 def errors(shape: Shape) -> dict[str, dict[str, float]]:
@@ -309,8 +311,8 @@ def main(arguments: list[str] | None = None) -> None:
     report = {
         "device": torch.cuda.get_device_name() if DEVICE == "cuda" else "CPU",
         "torch": torch.__version__,
-        "shapes": [measure(shape) for shape in shapes],
         "errors": errors(shapes[0]),
+        "shapes": [measure(shape) for shape in shapes],
     }
     print(json.dumps(report, indent=1) if args.json else table(report))
     if args.chart:

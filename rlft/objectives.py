@@ -30,14 +30,17 @@ class Rows:
     index: Tensor  # [n]
     lengths: Tensor  # [R]
 
+    def spread(self, values: Tensor) -> Tensor:
+        """Give each token its completion's entry of `values` [R]."""
+        return values.index_select(0, self.index)
+
     def sum(self, values: Tensor) -> Tensor:
         """Give each token the sum of `values` over its completion."""
-        totals = values.new_zeros(len(self.lengths)).index_add_(0, self.index, values)
-        return totals.index_select(0, self.index)
+        return self.spread(values.new_zeros(len(self.lengths)).index_add_(0, self.index, values))
 
     def mean(self, values: Tensor) -> Tensor:
         """Give each token the mean of `values` over its completion."""
-        return self.sum(values) / self.lengths[self.index]
+        return self.sum(values) / self.spread(self.lengths)
 
 
 @dataclass(frozen=True)
@@ -111,16 +114,18 @@ CLIP_OPTIONS = ("epsilon", "epsilon_high", "delta", "importance_sampling_level")
 @_built_in("grpo", normalizer="row_mean", options=CLIP_OPTIONS)
 def clipped(tokens: Tokens, options: ObjectiveArguments) -> Tensor:
     """PPO's clipped surrogate."""
-    ratio, advantages = tokens.ratio, tokens.advantages
-    low, high = 1 - options.epsilon, 1 + options.upper_epsilon
-    capped = ratio if options.delta is None else ratio.clamp(max=options.delta)
-    free, bounded = capped * advantages, ratio.clamp(low, high) * advantages
-    is_clipped = bounded < free
-    is_low = is_clipped & (advantages < 0)
+    ratio, cost = tokens.ratio, -tokens.advantages
+    if options.delta is None:  # the clip then only wins outside its range, where it has no gradient to compute
+        free, ratio = ratio * cost, ratio.detach()
+    else:
+        free = ratio.clamp(max=options.delta) * cost
+    bounded = ratio.clamp(1 - options.epsilon, 1 + options.upper_epsilon) * cost
+    is_clipped = bounded > free
+    is_low = is_clipped & (cost > 0)
     tokens.metrics["clip_ratio/low_mean"] = is_low
     tokens.metrics["clip_ratio/high_mean"] = is_clipped ^ is_low
     tokens.metrics["clip_ratio/region_mean"] = is_clipped
-    return -bounded.where(is_clipped, free)
+    return bounded.where(is_clipped, free)
 
 
 @_built_in("cispo", options=("epsilon_high", "importance_sampling_level"))

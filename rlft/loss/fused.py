@@ -51,8 +51,8 @@ def fused_loss(hidden: Tensor, head: Head, targets: Tensor, temperature: float, 
     """The sum of `loss` over the tokens, differentiable with respect to `hidden` and the head's weight and bias."""
     if not torch.is_grad_enabled():
         scores = score_tokens(hidden, head, targets, temperature)
-        totals = _totals(*loss.terms(slice(0, len(targets)), scores))
-        return LossOutput(totals.pop("loss"), *scores, totals)
+        total, metrics = _totals(*loss.terms(slice(0, len(targets)), scores))
+        return LossOutput(total, *scores, metrics)
     hidden, targets, softmax = _prepare(hidden, head, targets, temperature)
     with _launching(hidden):
         return LossOutput(*_FusedLoss.apply(hidden, softmax.head.weight, softmax.head.bias, targets, softmax, loss))
@@ -126,8 +126,9 @@ def _score(softmax: TorchSoftmax, hidden: Tensor, targets: Tensor) -> Scores:
     return _join([softmax.score(hidden[s], targets[s]) for s in spans(0, len(targets), softmax.chunk_tokens)])
 
 
-def _totals(terms: Tensor, metrics: dict[str, Tensor]) -> dict[str, Tensor]:
-    return {name: values.detach().sum(dtype=terms.dtype) for name, values in {"loss": terms, **metrics}.items()}
+def _totals(terms: Tensor, metrics: dict[str, Tensor]) -> tuple[Tensor, dict[str, Tensor]]:
+    sums = torch.stack(list(metrics.values())).sum(1, dtype=terms.dtype) if metrics else ()
+    return terms.sum(), dict(zip(metrics, sums, strict=True))
 
 
 class _Evaluation:
@@ -135,22 +136,24 @@ class _Evaluation:
 
     def __init__(self, loss: TokenLoss) -> None:
         self.loss = loss
-        self.values: list[dict[str, Tensor]] = []
+        self.terms: list[Tensor] = []
+        self.metrics: list[dict[str, Tensor]] = []
         self.grads: list[Scores] = []
 
     def add(self, span: slice, scores: Scores) -> Scores:
         leaves = Scores(*(values.detach().requires_grad_() for values in scores))
         with torch.enable_grad():
             terms, metrics = self.loss.terms(span, leaves)
-        self.values.append({"loss": terms.detach(), **metrics})
+        self.terms.append(terms)
+        self.metrics.append(metrics)
         with torch.autograd.set_multithreading_enabled(False):  # waking the device's thread takes longer than the work
             grads = torch.autograd.grad(terms, leaves, torch.ones_like(terms), materialize_grads=True)
         self.grads.append(Scores(*grads))
         return self.grads[-1]
 
-    def totals(self) -> dict[str, Tensor]:
-        joined = {name: _cat([values[name] for values in self.values]) for name in self.values[0]}
-        return _totals(joined.pop("loss"), joined)
+    def totals(self) -> tuple[Tensor, dict[str, Tensor]]:
+        metrics = {name: _cat([part[name] for part in self.metrics]) for name in self.metrics[0]}
+        return _totals(_cat(self.terms), metrics)
 
 
 def _single_pass(
@@ -204,8 +207,8 @@ class _FusedLoss(torch.autograd.Function):
         ctx.save_for_backward(hidden, weight, bias, targets, *scores, *_join(evaluation.grads))
         ctx.mark_non_differentiable(*scores)
         ctx.set_materialize_grads(False)
-        totals = evaluation.totals()
-        return totals.pop("loss"), *scores, totals
+        total, metrics = evaluation.totals()
+        return total, *scores, metrics
 
     @staticmethod
     @torch.autograd.function.once_differentiable

@@ -23,7 +23,7 @@ def liger_loss(hidden: Tensor, head: Head, terms: PolicyTerms, logprobs: Tensor,
     # Liger normalises over the rows that it is given, and we over the step. So it is made to sum: the row weights ride
     # in its mask, in units that keep its `clamp(min=1)` idle. Only sapo insists on a mean, whose weight is shared.
     tokens = terms.tokens(slice(None), logprobs)
-    weights = inputs.row_weights[tokens.rows.index].to(logprobs.dtype)
+    weights = tokens.rows.spread(inputs.row_weights).to(logprobs.dtype)
     unit = weights.min()
     scale = weights[0] * lengths[0] * len(lengths) if options.loss_type == "sapo" else unit
     loss = LigerFusedLinearGRPOLoss(

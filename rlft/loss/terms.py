@@ -1,5 +1,6 @@
 """The whole loss of a token: an objective's policy term, its masks and rollout ratio, then KL and entropy."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -62,8 +63,8 @@ class PolicyTerms:
         inputs, options = self.inputs, self.options
         tokens = self.tokens(span, scores.logprobs)
         loss = self.objective.term(tokens, options)
-        if not isinstance(loss, Tensor) or loss.shape != scores.logprobs.shape:
-            raise UserError(f"The objective {options.loss_type!r} must return a tensor with one loss per token.")
+        if any(getattr(value, "shape", None) != scores.logprobs.shape for value in (loss, *tokens.metrics.values())):
+            raise UserError(f"The objective {options.loss_type!r} must give one loss per token, and metrics likewise.")
         if options.off_policy_sequence_mask_delta is not None:
             sampled = tokens.old_logprobs if inputs.rollout_logprobs is None else inputs.rollout_logprobs[span]
             drift = tokens.rows.mean((sampled - tokens.logprobs.detach()).nan_to_num())
@@ -75,7 +76,7 @@ class PolicyTerms:
         if options.kl_in_loss:
             tokens.metrics["kl"] = self._kl(span, tokens)
             loss = loss + options.beta * tokens.metrics["kl"]
-        loss = loss * inputs.row_weights[tokens.rows.index]
+        loss = loss * tokens.rows.spread(inputs.row_weights)
         if inputs.entropy_weight:
             bonus = scores.entropy if inputs.entropy_mask is None else scores.entropy * inputs.entropy_mask[span]
             loss = loss - inputs.entropy_weight * bonus
@@ -96,7 +97,7 @@ class PolicyTerms:
             rollout_ratio = inputs.rollout_ratio[span]
         elif inputs.rollout_logprobs is not None and self.options.rollout_correction:
             rollout_ratio = self._rollout_ratio((old - inputs.rollout_logprobs[span]).nan_to_num(), rows, metrics)
-        return Tokens(logprobs, old, _exp(log_ratio), inputs.advantages[rows.index], rollout_ratio, rows, metrics)
+        return Tokens(logprobs, old, _exp(log_ratio), rows.spread(inputs.advantages), rollout_ratio, rows, metrics)
 
     def _rollout_ratio(self, log_ratio: Tensor, rows: Rows, metrics: dict[str, Tensor]) -> Tensor:
         options = self.options
@@ -117,10 +118,15 @@ class PolicyTerms:
     def _kl(self, span: slice, tokens: Tokens) -> Tensor:
         """Schulman's k3 estimate."""
         assert self.inputs.ref_logprobs is not None, "a KL term needs the reference's log-probs"
-        gap = (self.inputs.ref_logprobs[span] - tokens.logprobs).clamp(max=MAX_LOG_RATIO)
+        gap = _cap(self.inputs.ref_logprobs[span] - tokens.logprobs)
         kl = gap.expm1() - gap
         return kl * _exp(tokens.logprobs - tokens.old_logprobs) if self.options.use_bias_correction_kl else kl
 
 
+def _cap(log_ratio: Tensor) -> Tensor:
+    """A clamp whose backward pass is one kernel instead of three. Small batches are bound by such launches."""
+    return torch.nn.functional.hardtanh(log_ratio, -math.inf, MAX_LOG_RATIO)
+
+
 def _exp(log_ratio: Tensor) -> Tensor:
-    return log_ratio.clamp(max=MAX_LOG_RATIO).exp()
+    return _cap(log_ratio).exp()

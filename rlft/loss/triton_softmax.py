@@ -71,7 +71,8 @@ class TritonSoftmax(TorchSoftmax):
 
     @property
     def chunk_tokens(self) -> int:
-        per_token = (self.out_width + self.width) * self.head.weight.element_size() + 2 * 4 * self.column_tiles
+        floats = 2 * self.column_tiles + 32  # the partial sums, and the objective's own vectors
+        per_token = (self.out_width + self.width) * self.head.weight.element_size() + 4 * floats
         most = WORKSPACE_BYTES // per_token
         # Counts that divide evenly among the multiprocessors leave none idle at the end of a product.
         return next(most // unit * unit for unit in (32 * self.processors, self.tiling.rows, 1) if most >= unit)

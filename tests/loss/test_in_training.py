@@ -34,12 +34,13 @@ def in_trls_names(shared):
 @pytest.mark.parametrize(
     "shared",
     [
-        {"loss_type": "dapo", "epsilon": 0.05, "epsilon_high": 0.3, "delta": 1.35, **ACCUMULATED},
+        {"loss_type": "dapo", "epsilon": 0.05, "epsilon_high": 0.3, **ACCUMULATED},
         {"importance_sampling_level": "sequence", "epsilon": 0.01, "beta": 1.0, "use_bias_correction_kl": True},
         {"loss_type": "luspo", "importance_sampling_level": "sequence", "scale_rewards": "batch", **ACCUMULATED},
         {"loss_type": "cispo", "epsilon_high": 1.05, "scale_rewards": "none", **ACCUMULATED},
         {"loss_type": "sapo", "tau_pos": 2.0, "tau_neg": 3.0},
         {"off_policy_sequence_mask_delta": 0.01},
+        {"delta": 1.1, "epsilon": 0.05},
         {"loss_type": "vespo", "vespo_k_pos": 1.5, "vespo_lambda_neg": 1.0, **ACCUMULATED},
         {"loss_type": "bnpo", "top_entropy_quantile": 0.4, "entropy_coef": 0.5},  # one micro-batch, which TRL pools
         {"loss_type": "dr_grpo", "sync_ref_model": True, "ref_model_sync_steps": 1, "beta": 1.0, "num_iterations": 1},

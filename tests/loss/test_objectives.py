@@ -54,16 +54,17 @@ option_grid = st.fixed_dictionaries(
 @settings(max_examples=60)
 @given(lengths=row_lengths, options=option_grid, chunk=st.integers(3, 20))
 def test_the_option_grid_matches_float64(loss_type, lengths, options, chunk):
-    case = make_case(lengths, loss_type=loss_type, backend="torch", **options)
+    case = make_case(lengths, loss_type=loss_type, dtype=torch.float64, **options)
     with patch.object(TorchSoftmax, "chunk_tokens", chunk):
-        assert_matches_reference(case)
+        assert_matches_reference(case, tolerance=1e-8, score_tolerance=1e-10)
 
 
 @settings(max_examples=200 if torch.cuda.is_available() else 20)
 @given(loss_type=st.sampled_from(BUILT_IN), lengths=row_lengths, options=option_grid)
 def test_the_option_grid_matches_float64_through_the_kernels(loss_type, lengths, options):
-    dtype = torch.bfloat16 if torch.cuda.is_available() else torch.float32
-    assert_matches_reference(make_case(lengths, loss_type=loss_type, backend="triton", dtype=dtype, **options))
+    dtype, tolerance = (torch.bfloat16, 1e-2) if torch.cuda.is_available() else (torch.float32, 2e-4)
+    case = make_case(lengths, loss_type=loss_type, backend="triton", dtype=dtype, **options)
+    assert_matches_reference(case, tolerance)
 
 
 @pytest.mark.parametrize("loss_type", [name for name in BUILT_IN if name != "vespo"])
