@@ -1,6 +1,7 @@
 """Send metrics to TensorBoard, Weights & Biases or SwanLab."""
 
 import importlib
+import sys
 from collections.abc import Callable
 from contextlib import ExitStack
 from importlib.util import find_spec
@@ -9,6 +10,7 @@ from typing import Any
 
 from rlft.arguments.output import OutputArguments
 from rlft.errors import UserError
+from rlft.model.overrides import overridden
 
 Dashboard = Callable[[dict[str, float], int], None]
 
@@ -41,10 +43,18 @@ def _tensorboard(folder: Path, closing: ExitStack) -> Dashboard:
 
 
 def _hosted(library: str, name: str | None, folder: Path, config: dict[str, Any], closing: ExitStack) -> Dashboard:
-    """wandb and swanlab share these calls. Each reads its project and login from its own environment variables."""
+    """wandb and swanlab share these calls. Each reads its project and login from its own environment variables.
+
+    Both would upload the command line, which may hold a key.
+    """
     module = importlib.import_module(library)
+    if library == "wandb":
+        options = {"dir": str(folder)}
+    else:
+        options = {"log_dir": str(folder / "swanlog"), "settings": module.Settings(probe={"runtime": False})}
     try:
-        module.init(name=name or str(folder), config=config, dir=str(folder))
+        with overridden([(sys, "argv", sys.argv[:1])]):
+            module.init(name=name or str(folder), config=config, **options)
     except Exception as error:
         raise UserError(f"--report_to {library} could not start: {error}") from error
     closing.callback(module.finish)

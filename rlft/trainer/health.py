@@ -80,6 +80,7 @@ def check_engine(rows: Sequence[Row], logprobs: dict[Row, Tensor], limit: float)
         raise RunError(
             f"The engine's log-probs differ from the trainer's by {gap:.2f} on average; rounding stays under 0.1. "
             "The engine most likely holds other weights (another model, adapter or quantisation, or a second trainer's) "
-            "or reads the prompt differently. This step was not applied. If the gap is expected, raise --max_logprob_gap."
+            "or reads the prompt differently; with --async_generate, the learning rate may be too high. "
+            "This step was not applied. If the gap is expected, raise --max_logprob_gap."
         )
     return {"rollout/logprob_gap": gap}
