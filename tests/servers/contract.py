@@ -25,10 +25,10 @@ class Contract:
     def test_samples_only_likely_tokens(self, pair, sampling, worst):
         model, engine = pair
         engine.sync_weights()
-        batch, ranks = requests([5], group=4), set()
+        batch, ranks = requests([5], group=4), []
         for request, completion in zip(batch, engine.generate(batch, Sampling(max_tokens=16, **sampling)), strict=True):
-            order = logprobs(model, request, completion, 1).argsort(descending=True).tolist()
-            ranks |= {row.index(token) + 1 for row, token in zip(order, completion.token_ids, strict=True)}
+            rows = zip(logprobs(model, request, completion, 1), completion.token_ids, strict=True)
+            ranks += [(row > row[token] + ROUNDING).sum().item() + 1 for row, token in rows]
         assert max(ranks) == worst
 
     def test_more_prompt_tokens_than_one_step_takes(self, pair):

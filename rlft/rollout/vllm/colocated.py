@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from itertools import chain
 from typing import Any
 
@@ -81,6 +81,10 @@ class ColocatedEngine:
         return [cut_at_stop_word(self.tokenizer, sampling.stop_words, completion) for completion in completions]
 
     def close(self) -> None:
+        if self.sleep_level:  # asleep, vLLM would release its memory a second time, and report a CUDA error
+            with suppress(RuntimeError):  # there may be no room to wake
+                torch.cuda.empty_cache()
+                self.llm.wake_up()
         if self.alone:
             self.llm.llm_engine.engine_core.shutdown()
         else:  # the above would also destroy the trainer's process group
