@@ -1,5 +1,6 @@
 """The fused head and loss. It needs torch, and Triton on a GPU, but not transformers."""
 
+from rlft.loss.divergence import States, divergence_loss
 from rlft.loss.fused import LossOutput, score_tokens
 from rlft.loss.head import Head
 from rlft.loss.module import FusedGRPOLoss
@@ -12,7 +13,9 @@ __all__ = [
     "Head",
     "LossInputs",
     "LossOutput",
+    "States",
     "Tokens",
+    "divergence_loss",
     "high_entropy_mask",
     "policy_loss",
     "register_objective",

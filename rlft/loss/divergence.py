@@ -1,0 +1,145 @@
+"""GKD's divergence between a student and a teacher, which holds one chunk of each model's logits at a time.
+
+With p the student's softmax, v the teacher's and m = beta v + (1 - beta) p, it is KL(v, p) at beta 0, KL(p, v) at beta 1,
+and beta KL(v, m) + (1 - beta) KL(p, m) between them (arXiv 2306.13649).
+"""
+
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from rlft.errors import UserError
+from rlft.loss.fused import LossOutput, _launching, _prepare
+from rlft.loss.gradients import Gradients, spans
+from rlft.loss.head import Head, TorchSoftmax
+
+MIN_BIAS = -1e5  # stands in for the -inf that rules a token out
+
+
+class States(NamedTuple):
+    """All that is needed for a model's distribution at N tokens."""
+
+    hidden: Tensor  # [N, H]
+    head: Head
+
+
+class TorchDivergence:
+    """Works on every device, in the dtype of its inputs."""
+
+    def __init__(self, student: TorchSoftmax, teacher: TorchSoftmax, beta: float, weight: float) -> None:
+        self.student, self.teacher, self.beta = student, teacher, beta
+        self.gain = weight * student.head.scale / student.temperature
+
+    @property
+    def chunk_tokens(self) -> int:
+        return max(1, self.student.chunk_tokens // 2)
+
+    def compare(self, own: Tensor, other: Tensor, targets: Tensor, scores: Tensor, learns: bool) -> Tensor | None:
+        """From both models' `hidden @ weight.T + bias` [n, V], return the weighted gradient for the student's.
+
+        `scores` [n, 3] gets each token's divergence, and the student's log-prob and entropy.
+        """
+        (log_p, slope), (log_v, _) = _log_softmax(own, self.student), _log_softmax(other, self.teacher)
+        p, v, beta = log_p.exp(), log_v.exp(), self.beta
+        scores[:, 1], scores[:, 2] = log_p.gather(1, targets[:, None])[:, 0], -_dot(p, log_p)
+        if beta == 0:
+            scores[:, 0] = _dot(v, log_v.sub_(log_p))
+            gradient = p.sub_(v)
+        else:
+            log_m = log_v if beta == 1 else p.lerp(v, beta).clamp_(min=torch.finfo(p.dtype).tiny).log_()
+            pull = log_p.sub_(log_m).mul_(1 if beta == 1 else 1 - beta)  # the derivative with respect to p
+            mean_pull = _dot(p, pull)
+            scores[:, 0] = mean_pull if beta == 1 else mean_pull + beta * _dot(v, log_v.sub_(log_m))
+            gradient = pull.sub_(mean_pull[:, None]).mul_(p)
+        return gradient.mul_(slope * self.gain) if learns else None
+
+
+def divergence_loss(
+    student: States, teacher: States, targets: Tensor, temperature: float, beta: float, weight: float = 1.0
+) -> LossOutput:
+    """`weight` times the sum of the tokens' divergences. The teacher gets no gradient.
+
+    The log-probs of `targets` and the entropies are the student's, and the metrics are unweighted sums.
+    """
+    if (own := len(student.head.weight)) != (other := len(teacher.head.weight)):
+        raise UserError(f"The student's head has {own} tokens and the teacher's {other}. They must be the same.")
+    # The gradient is formed before the loss scale is known, and fp16 could not hold it.
+    backend = "torch" if student.head.weight.dtype == torch.float16 else student.head.backend
+    hidden, targets, softmax = _prepare(student.hidden, replace(student.head, backend=backend), targets, temperature)
+    with torch.no_grad():
+        head = replace(teacher.head, weight=teacher.head.weight.to(hidden.dtype), backend=backend)
+        teacher_hidden, _, teacher_softmax = _prepare(teacher.hidden, head, targets, temperature)
+    kind = TorchDivergence
+    if type(softmax) is not TorchSoftmax:
+        from rlft.loss.triton_divergence import TritonDivergence  # Triton is only installed on Linux
+
+        kind = TritonDivergence
+    leaves = hidden, softmax.head.weight, softmax.head.bias
+    wanted = tuple(torch.is_grad_enabled() and leaf is not None and leaf.requires_grad for leaf in leaves)
+    with _launching(hidden):
+        with torch.no_grad():
+            gradients = Gradients(softmax, hidden, wanted) if any(wanted) else None
+            divergence = kind(softmax, teacher_softmax, beta, weight)
+            scores = _sweep(divergence, hidden, teacher_hidden, targets, gradients)
+        total, _, entropy = scores.sum(0)
+        loss = _WithGradients.apply(*leaves, total * weight, gradients)
+    return LossOutput(loss, scores[:, 1], scores[:, 2], {"divergence": total, "entropy/mean": entropy})
+
+
+def _sweep(
+    divergence: TorchDivergence, hidden: Tensor, teacher_hidden: Tensor, targets: Tensor, gradients: Gradients | None
+) -> Tensor:
+    scores = hidden.new_empty(len(hidden), 3, dtype=torch.promote_types(hidden.dtype, torch.float32))
+    for span in spans(0, len(hidden), divergence.chunk_tokens):
+        own = _products(hidden[span], divergence.student.head)
+        other = _products(teacher_hidden[span], divergence.teacher.head)
+        logit_grads = divergence.compare(own, other, targets[span], scores[span], gradients is not None)
+        if gradients is not None and logit_grads is not None:
+            gradients.add_to_hidden(span, logit_grads)
+            gradients.add_to_head(span, logit_grads, hidden[span])
+        del own, other, logit_grads  # frees this chunk for the next
+    return scores
+
+
+def _products(hidden: Tensor, head: Head) -> Tensor:
+    """Never rounded to half precision, which would hide a small difference between the models."""
+    dtype = torch.promote_types(hidden.dtype, torch.float32)
+    if hidden.is_cuda and hidden.dtype != dtype:
+        products = torch.mm(hidden, head.weight.T, out_dtype=dtype)
+    else:
+        products = hidden.to(dtype) @ head.weight.T.to(dtype)
+    return products if head.bias is None else products.add_(head.bias.clamp(min=MIN_BIAS))
+
+
+def _log_softmax(products: Tensor, softmax: TorchSoftmax) -> tuple[Tensor, Tensor | float]:
+    """Log-probs, and the soft cap's slope. `products` is overwritten."""
+    head, slope = softmax.head, 1.0
+    if head.softcap is None:
+        products *= head.scale / softmax.temperature
+    else:
+        slope = 1 - products.mul_(head.scale / head.softcap).tanh_().square()  # type: ignore[assignment]
+        products *= head.softcap / softmax.temperature
+    return torch.log_softmax(products, 1), slope
+
+
+def _dot(left: Tensor, right: Tensor) -> Tensor:
+    return torch.linalg.vecdot(left, right)
+
+
+class _WithGradients(torch.autograd.Function):
+    """Ties a loss to its gradients with respect to the hidden states, weight and bias, which are already known."""
+
+    @staticmethod
+    def forward(ctx: Any, *inputs: Any) -> Tensor:
+        *_, loss, ctx.gradients = inputs
+        return loss.clone()
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        gradients, ctx.gradients = ctx.gradients, None  # handed over for good, so that autograd need not copy them
+        assert gradients is not None, "the divergence can be differentiated only once"
+        gradients.scale(upstream, upstream)
+        return gradients.hidden, gradients.weight, gradients.bias, None, None
