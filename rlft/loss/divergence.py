@@ -1,7 +1,7 @@
 """GKD's divergence between a student and a teacher, which holds one chunk of each model's logits at a time.
 
-With p the student's softmax, v the teacher's and m = beta v + (1 - beta) p, it is KL(v, p) at beta 0, KL(p, v) at beta 1,
-and beta KL(v, m) + (1 - beta) KL(p, m) between them (arXiv 2306.13649).
+With p the student's softmax, v the teacher's and m = beta v + (1 - beta) p, it is KL(v, p) at beta 0, KL(p, v) at
+beta 1, and beta KL(v, m) + (1 - beta) KL(p, m) between them (arXiv 2306.13649).
 """
 
 from dataclasses import replace
@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.linalg import vecdot
 
 from rlft.errors import UserError
 from rlft.loss.fused import LossOutput, _launching, _prepare
@@ -43,15 +44,15 @@ class TorchDivergence:
         """
         (log_p, slope), (log_v, _) = _log_softmax(own, self.student), _log_softmax(other, self.teacher)
         p, v, beta = log_p.exp(), log_v.exp(), self.beta
-        scores[:, 1], scores[:, 2] = log_p.gather(1, targets[:, None])[:, 0], -_dot(p, log_p)
+        scores[:, 1], scores[:, 2] = log_p.gather(1, targets[:, None])[:, 0], -vecdot(p, log_p)
         if beta == 0:
-            scores[:, 0] = _dot(v, log_v.sub_(log_p))
+            scores[:, 0] = vecdot(v, log_v.sub_(log_p))
             gradient = p.sub_(v)
         else:
             log_m = log_v if beta == 1 else p.lerp(v, beta).clamp_(min=torch.finfo(p.dtype).tiny).log_()
             pull = log_p.sub_(log_m).mul_(1 if beta == 1 else 1 - beta)  # the derivative with respect to p
-            mean_pull = _dot(p, pull)
-            scores[:, 0] = mean_pull if beta == 1 else mean_pull + beta * _dot(v, log_v.sub_(log_m))
+            mean_pull = vecdot(p, pull)
+            scores[:, 0] = mean_pull if beta == 1 else mean_pull + beta * vecdot(v, log_v.sub_(log_m))
             gradient = pull.sub_(mean_pull[:, None]).mul_(p)
         return gradient.mul_(slope * self.gain) if learns else None
 
@@ -122,10 +123,6 @@ def _log_softmax(products: Tensor, softmax: TorchSoftmax) -> tuple[Tensor, Tenso
         slope = 1 - products.mul_(head.scale / head.softcap).tanh_().square()  # type: ignore[assignment]
         products *= head.softcap / softmax.temperature
     return torch.log_softmax(products, 1), slope
-
-
-def _dot(left: Tensor, right: Tensor) -> Tensor:
-    return torch.linalg.vecdot(left, right)
 
 
 class _WithGradients(torch.autograd.Function):
