@@ -132,32 +132,16 @@ def time_rlft(case: Case, model: str, sample: bool) -> dict[str, float]:
                 trainer.train_step()
                 meter.mark()
         last = json.loads((trainer.reporter.folder / "logging.jsonl").read_text().splitlines()[-1])
-    return meter.result() | {name: value for name, value in last.items() if name.startswith(("time/", "rollout/"))}
+    return meter.result() | {name: last[name] for name in last if name.startswith(("time/", "rollout/", "loss"))}
 
 
-def time_trl(case: Case, model: str, sample: bool) -> dict[str, float]:
-    """Tuned: Liger's layers, no activation checkpointing, no cuDNN attention, and colocated vLLM to sample."""
-    from datasets import Dataset
-    from peft import LoraConfig
-    from transformers import TrainerCallback
-    from trl import GRPOConfig, GRPOTrainer
-
-    meter, gpu = Meter(case), torch.cuda.is_available()
+def trl_options(case: Case) -> dict:
+    """Tuned: Liger's layers, no activation checkpointing and no cuDNN attention."""
+    gpu = torch.cuda.is_available()
     torch.backends.cuda.enable_cudnn_sdp(False)
-    steps = [[(prompt, ids) for prompt, group in case.groups(step) for ids in group] for step in range(case.steps)]
-
-    def replay(prompts: list, trainer: GRPOTrainer) -> dict:
-        prompt_ids, completion_ids = map(list, zip(*steps[trainer.state.global_step], strict=True))
-        return {"prompt_ids": prompt_ids, "completion_ids": completion_ids, "logprobs": None}
-
-    class Clock(TrainerCallback):
-        def on_step_end(self, *_: object, **__: object) -> None:
-            meter.mark()
-
-    options = dict(
+    return dict(
         per_device_train_batch_size=case.trl_batch,
         gradient_accumulation_steps=case.prompts * case.group // case.trl_batch,
-        num_generations=case.group,
         max_completion_length=case.max_completion,
         max_steps=case.steps,
         beta=case.beta,
@@ -166,6 +150,31 @@ def time_trl(case: Case, model: str, sample: bool) -> dict[str, float]:
         **dict(gradient_checkpointing=False, use_liger_kernel=gpu, bf16=gpu, use_cpu=not gpu),
         **dict(report_to="none", save_strategy="no", logging_strategy="no", disable_tqdm=True),
     )
+
+
+def trl_clock(meter: Meter) -> object:
+    from transformers import TrainerCallback
+
+    class Clock(TrainerCallback):
+        def on_step_end(self, *_: object, **__: object) -> None:
+            meter.mark()
+
+    return Clock()
+
+
+def time_trl(case: Case, model: str, sample: bool) -> dict[str, float]:
+    """With `trl_options`, and colocated vLLM to sample."""
+    from datasets import Dataset
+    from peft import LoraConfig
+    from trl import GRPOConfig, GRPOTrainer
+
+    meter, options = Meter(case), trl_options(case) | {"num_generations": case.group}
+    steps = [[(prompt, ids) for prompt, group in case.groups(step) for ids in group] for step in range(case.steps)]
+
+    def replay(prompts: list, trainer: GRPOTrainer) -> dict:
+        prompt_ids, completion_ids = map(list, zip(*steps[trainer.state.global_step], strict=True))
+        return {"prompt_ids": prompt_ids, "completion_ids": completion_ids, "logprobs": None}
+
     if sample:
         options["generation_kwargs"] = {"stop_token_ids": workloads.stop_token_ids(case.workload, case.shape)}
         length = workloads.WORKLOADS[case.workload].longest_prompt + case.max_completion
@@ -176,7 +185,7 @@ def time_trl(case: Case, model: str, sample: bool) -> dict[str, float]:
             meter,
             GRPOConfig(folder, **options | case.trl),
             Dataset.from_list(case.texts()),
-            callbacks=[Clock()],
+            callbacks=[trl_clock(meter)],
             peft_config=LoraConfig(**LORA) if case.lora else None,
             rollout_func=None if sample else replay,
         ).train()

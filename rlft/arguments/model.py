@@ -11,6 +11,11 @@ from rlft.arguments.fields import REQUIRED, Group, option
 LORA = {"tuner_type": ("lora",)}
 
 
+def absolute_if_folder(name: str) -> str:
+    folder = Path(name).expanduser()
+    return str(folder.resolve()) if folder.is_dir() else name
+
+
 @dataclass(frozen=True, kw_only=True)
 class ModelArguments(Group):
     """Model"""
@@ -28,8 +33,7 @@ class ModelArguments(Group):
 
     def resolved(self) -> Self:
         """An adapter's checkpoint names its base model, which must be found from any working directory."""
-        folder = Path(self.model).expanduser()
-        return replace(self, model=str(folder.resolve())) if folder.is_dir() else self
+        return replace(self, model=absolute_if_folder(self.model))
 
     def problems(self) -> Iterator[str]:
         if self.quant_method and not find_spec("bitsandbytes"):

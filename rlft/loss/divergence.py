@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.linalg import vecdot
 
 from rlft.errors import UserError
-from rlft.loss.fused import LossOutput, _launching, _prepare
+from rlft.loss.fused import LossOutput, launching, prepare_operands
 from rlft.loss.gradients import Gradients, spans
 from rlft.loss.head import Head, TorchSoftmax
 
@@ -68,10 +68,12 @@ def divergence_loss(
         raise UserError(f"The student's head has {own} tokens and the teacher's {other}. They must be the same.")
     # The gradient is formed before the loss scale is known, and fp16 could not hold it.
     backend = "torch" if student.head.weight.dtype == torch.float16 else student.head.backend
-    hidden, targets, softmax = _prepare(student.hidden, replace(student.head, backend=backend), targets, temperature)
+    hidden, targets, softmax = prepare_operands(
+        student.hidden, replace(student.head, backend=backend), targets, temperature
+    )
     with torch.no_grad():
         head = replace(teacher.head, weight=teacher.head.weight.to(hidden.dtype), backend=backend)
-        teacher_hidden, _, teacher_softmax = _prepare(teacher.hidden, head, targets, temperature)
+        teacher_hidden, _, teacher_softmax = prepare_operands(teacher.hidden, head, targets, temperature)
     kind = TorchDivergence
     if type(softmax) is not TorchSoftmax:
         from rlft.loss.triton_divergence import TritonDivergence  # Triton is only installed on Linux
@@ -79,7 +81,7 @@ def divergence_loss(
         kind = TritonDivergence
     leaves = hidden, softmax.head.weight, softmax.head.bias
     wanted = tuple(torch.is_grad_enabled() and leaf is not None and leaf.requires_grad for leaf in leaves)
-    with _launching(hidden):
+    with launching(hidden):
         with torch.no_grad():
             gradients = Gradients(softmax, hidden, wanted) if any(wanted) else None
             divergence = kind(softmax, teacher_softmax, beta, weight)

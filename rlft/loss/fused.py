@@ -42,8 +42,8 @@ class TokenLoss:
 @torch.no_grad()
 def score_tokens(hidden: Tensor, head: Head, targets: Tensor, temperature: float) -> Scores:
     """The fp32 log-probs [N] of `targets` and entropies [N] for `hidden` [N, H], exactly as the loss computes them."""
-    hidden, targets, softmax = _prepare(hidden, head, targets, temperature)
-    with _launching(hidden):
+    hidden, targets, softmax = prepare_operands(hidden, head, targets, temperature)
+    with launching(hidden):
         return _score(softmax, hidden, targets)
 
 
@@ -53,12 +53,14 @@ def fused_loss(hidden: Tensor, head: Head, targets: Tensor, temperature: float, 
         scores = score_tokens(hidden, head, targets, temperature)
         total, metrics = _totals(*loss.terms(slice(0, len(targets)), scores))
         return LossOutput(total, *scores, metrics)
-    hidden, targets, softmax = _prepare(hidden, head, targets, temperature)
-    with _launching(hidden):
+    hidden, targets, softmax = prepare_operands(hidden, head, targets, temperature)
+    with launching(hidden):
         return LossOutput(*_FusedLoss.apply(hidden, softmax.head.weight, softmax.head.bias, targets, softmax, loss))
 
 
-def _prepare(hidden: Tensor, head: Head, targets: Tensor, temperature: float) -> tuple[Tensor, Tensor, TorchSoftmax]:
+def prepare_operands(
+    hidden: Tensor, head: Head, targets: Tensor, temperature: float
+) -> tuple[Tensor, Tensor, TorchSoftmax]:
     """Choose the back end, and bring the operands to the dtype and layout that it multiplies in."""
     device, (vocab, width) = hidden.device, head.weight.shape
     bias_fits = head.bias is None or head.bias.shape == (vocab,)
@@ -97,7 +99,7 @@ def _aligned(matrix: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 @contextmanager
-def _launching(hidden: Tensor) -> Iterator[None]:
+def launching(hidden: Tensor) -> Iterator[None]:
     """Triton launches on the current device, and autocast must not round what is meant to be fp32."""
     with torch.cuda.device_of(hidden), torch.autocast(hidden.device.type, enabled=False):
         yield
@@ -221,7 +223,7 @@ class _FusedLoss(torch.autograd.Function):
             gradients.scale(logprob_grads * factor * upstream, upstream)
         else:
             gradients = Gradients(softmax, hidden, ctx.needs_input_grad)
-            with _launching(hidden):
+            with launching(hidden):
                 for span in spans(0, len(targets), softmax.chunk_tokens):
                     scores = Scores(logprobs[span], entropy[span])
                     grads = Scores(logprob_grads[span] * upstream, entropy_grads[span] * upstream)

@@ -16,7 +16,7 @@ MAX_EXPONENT = tl.constexpr(50)  # leaves fp32 room to sum the exponentials, and
 
 
 @triton.jit
-def _logits(products, pre_cap, post_cap, CAPPED: tl.constexpr):
+def base2_logits(products, pre_cap, post_cap, CAPPED: tl.constexpr):
     """Base-2 logits, and the slope of the soft cap."""
     if CAPPED:
         root = tl.rsqrt(1 + tl.exp2(products * (2 / LN2 * pre_cap)))  # one instruction, where a division takes several
@@ -43,7 +43,7 @@ def target_kernel(
     product = tl.sum(sums)
     if bias is not None:
         product += tl.maximum(tl.load(bias + target, valid, 0.0).to(tl.float32), MIN_BIAS)
-    logit, slope = _logits(product, pre_cap, post_cap, CAPPED)
+    logit, slope = base2_logits(product, pre_cap, post_cap, CAPPED)
     tl.store(target_logits + row, tl.where(valid, logit, float("nan")))
     tl.store(target_slopes + row, slope)
     tl.store(lifts + row, 0)
@@ -98,7 +98,7 @@ def _exponentiate(
     columns = first_column + offsets
     if bias is not None:
         products += tl.maximum(tl.load(bias + columns, columns < vocab, 0.0), MIN_BIAS)[None, :]
-    logits, slope = _logits(products, pre_cap, post_cap, CAPPED)
+    logits, slope = base2_logits(products, pre_cap, post_cap, CAPPED)
     # Each operation per logit costs about 1% of the product, so a block past the vocabulary is left out as a whole.
     x = logits - tl.where(first_column < vocab, shift, -LEFT_OUT)[:, None]
     x = tl.where(offsets[None, :] == (target - first_column)[:, None], LEFT_OUT, x)

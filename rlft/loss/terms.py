@@ -28,6 +28,8 @@ class LossInputs:
     entropy_mask: Tensor | None = None  # [N], the tokens that keep their policy term and entropy bonus
     entropy_weight: float = 0.0
     rollout_ratio: Tensor | None = None  # [N], ready-made, in place of the one from `rollout_logprobs`
+    teacher_logprobs: Tensor | None = None  # [N]
+    teacher_coef: float = 1.0  # of the teacher's minus the old log-prob, in a token's advantage
 
 
 def on_device(values: Sequence[float], dtype: torch.dtype, device: torch.device) -> Tensor:
@@ -97,7 +99,11 @@ class PolicyTerms:
             rollout_ratio = inputs.rollout_ratio[span]
         elif inputs.rollout_logprobs is not None and self.options.rollout_correction:
             rollout_ratio = self._rollout_ratio((old - inputs.rollout_logprobs[span]).nan_to_num(), rows, metrics)
-        return Tokens(logprobs, old, _exp(log_ratio), rows.spread(inputs.advantages), rollout_ratio, rows, metrics)
+        advantages = rows.spread(inputs.advantages)
+        if inputs.teacher_logprobs is not None:
+            gap = inputs.teacher_logprobs[span] - old
+            advantages, metrics["teacher_kl"] = advantages + inputs.teacher_coef * gap, _k3(gap)
+        return Tokens(logprobs, old, _exp(log_ratio), advantages, rollout_ratio, rows, metrics)
 
     def _rollout_ratio(self, log_ratio: Tensor, rows: Rows, metrics: dict[str, Tensor]) -> Tensor:
         options = self.options
@@ -116,11 +122,15 @@ class PolicyTerms:
         return ratio
 
     def _kl(self, span: slice, tokens: Tokens) -> Tensor:
-        """Schulman's k3 estimate."""
         assert self.inputs.ref_logprobs is not None, "a KL term needs the reference's log-probs"
-        gap = _cap(self.inputs.ref_logprobs[span] - tokens.logprobs)
-        kl = gap.expm1() - gap
+        kl = _k3(self.inputs.ref_logprobs[span] - tokens.logprobs)
         return kl * _exp(tokens.logprobs - tokens.old_logprobs) if self.options.use_bias_correction_kl else kl
+
+
+def _k3(log_ratio: Tensor) -> Tensor:
+    """Schulman's estimate of the KL divergence."""
+    gap = _cap(log_ratio)
+    return gap.expm1() - gap
 
 
 def _cap(log_ratio: Tensor) -> Tensor:

@@ -8,7 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from rlft.loss.divergence import TorchDivergence
-from rlft.loss.kernels import LEFT_OUT, LN2, _logits
+from rlft.loss.kernels import LEFT_OUT, LN2, base2_logits
 from rlft.loss.triton_softmax import WORKSPACE_BYTES, TritonSoftmax
 
 BLOCK = 2048
@@ -36,7 +36,7 @@ class TritonDivergence(TorchDivergence):
 
 @triton.jit
 def _load(products, columns, vocab, pre_cap, post_cap, CAPPED: tl.constexpr):
-    logits, slope = _logits(tl.load(products + columns, columns < vocab, 0.0), pre_cap, post_cap, CAPPED)
+    logits, slope = base2_logits(tl.load(products + columns, columns < vocab, 0.0), pre_cap, post_cap, CAPPED)
     return tl.where(columns < vocab, logits, LEFT_OUT), slope
 
 
@@ -93,7 +93,7 @@ def divergence_kernel(
     target = tl.load(targets + row)
     product = tl.load(own + target, (target >= 0) & (target < vocab), float("nan"))
     tl.store(scores + 3 * row, tl.sum(shares))
-    tl.store(scores + 3 * row + 1, (_logits(product, pre_cap, post_cap, CAPPED)[0] - total) * LN2)
+    tl.store(scores + 3 * row + 1, (base2_logits(product, pre_cap, post_cap, CAPPED)[0] - total) * LN2)
     tl.store(scores + 3 * row + 2, tl.sum(surprises) * LN2)
 
     if out is not None:

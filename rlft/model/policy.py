@@ -4,7 +4,7 @@ import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -23,7 +23,8 @@ from rlft.model.summing import summing_linears
 
 logger = logging.getLogger(__name__)
 
-Reader = Callable[[Tensor, Head, Tensor], tuple[Tensor, ...]]  # hidden [N, H], head, targets [N]
+T = TypeVar("T")
+Reader = Callable[[Tensor, Head, Tensor], T]  # hidden [N, H], head, targets [N]
 
 
 class Policy:
@@ -59,17 +60,19 @@ class Policy:
         if fused:
             self._fast.extend(fused_layers(self.lm))
 
-    @torch.no_grad()
+    def read(self, rows: Sequence[Tokens], reader: Reader[T]) -> T:
+        """What `reader` makes of the unmasked completion tokens, without gradients."""
+        with torch.no_grad(), self._in_pass():
+            return self._forward(rows, reader)
+
     def score(self, rows: Sequence[Tokens], temperature: float) -> tuple[Tensor, Tensor]:
         """Log-prob and entropy of every unmasked completion token, [N] each."""
-        with self._in_pass():
-            logprobs, entropy = self._forward(rows, partial(score_tokens, temperature=temperature))
-        return logprobs, entropy
+        return self.read(rows, partial(score_tokens, temperature=temperature))
 
     def learn(
         self,
         rows: Sequence[Tokens],
-        loss: Callable[[Tensor, Head, Tensor], LossOutput],
+        loss: Reader[LossOutput],
         loss_scale: float = 1.0,
         checkpointing: bool = False,
         sums: Mapping[Tensor, Tensor] | None = None,
@@ -92,7 +95,7 @@ class Policy:
         with overridden([*self._adapters, *self._fast, *recomputed]), sdpa_kernel(SDPA_KERNELS):
             yield
 
-    def _forward(self, rows: Sequence[Tokens], read: Reader) -> tuple[Tensor, ...]:
+    def _forward(self, rows: Sequence[Tokens], read: Reader[T]) -> T:
         """Run the model's own forward with `read` in place of its head.
 
         `read` runs inside that forward and gives its output, so FSDP's hooks on the model cover the head too.
