@@ -42,6 +42,11 @@ class Group:
         """A job's options as written, with any that it takes from a checkpoint. Runs before they are read."""
         return written
 
+    @classmethod
+    def foreign(cls, flags: dict[str, Any]) -> tuple[list[str], list[str], dict[str, Any]]:
+        """Of the flags that this job lacks: notices and refusals for those of related jobs, and the others."""
+        return [], [], flags
+
     def resolved(self) -> Self:
         """Fill in the defaults that depend on other options. Runs before `problems`, inner groups first."""
         return self

@@ -27,7 +27,9 @@ def parse(job_type: type[Job], *layers: Mapping[str, Any], notify: Callable[[str
     options = options_of(job_type)
     written, undeclared, mistakes = _by_name(options, layers)
     written = job_type.recovered(written)
+    idle, misplaced, undeclared = job_type.foreign(undeclared)
     notices, refusals, unknown = sort_flags(undeclared)
+    notices, refusals = idle + notices, misplaced + refusals
 
     values = {}
     for name, option in options.items():

@@ -36,6 +36,7 @@ class Chat(NamedTuple):
     messages: list[Message]  # without the final reply
     reference: Any
     variables: dict[str, Any]  # the row's own template variables
+    reply: Message | None = None
 
 
 @dataclass(frozen=True)
@@ -108,7 +109,7 @@ def read_chat(row: Row, default_system: str | None) -> Chat:
         if row[column]:
             raise BadRow(f"column {column!r} holds images, video or audio, and {_TEXT_ONLY}")
     messages = _turns(row, layout)
-    reply = messages.pop()["content"] if messages and messages[-1]["role"] == "assistant" else None
+    reply = messages.pop() if messages and messages[-1]["role"] == "assistant" else None
     if not messages or not (messages[-1]["content"].strip() or messages[-1]["role"] == "tool"):
         raise BadRow(f"the prompt in column {layout.prompt!r} is empty")
     system = (layout.system and row[layout.system]) or default_system
@@ -119,7 +120,7 @@ def read_chat(row: Row, default_system: str | None) -> Chat:
         variables = _without_nulls(_structured(row, layout.variables, dict))
     if layout.tools and row[layout.tools]:
         variables["tools"] = _structured(row, layout.tools, list)
-    return Chat(messages, _reference(row, layout, reply), variables)
+    return Chat(messages, _reference(row, layout, reply["content"] if reply else None), variables, reply)
 
 
 def _turns(row: Row, layout: _Layout) -> list[Message]:

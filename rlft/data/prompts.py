@@ -6,8 +6,9 @@ import pickle
 import tempfile
 import weakref
 from array import array
-from collections.abc import Iterator, Sequence
-from typing import Any, overload
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Any, NamedTuple, overload
 
 import numpy as np
 from tqdm import tqdm
@@ -45,10 +46,18 @@ class _Spool:
         return pickle.loads(os.pread(self._file.fileno(), end - start, start))
 
 
+class Selection(NamedTuple):
+    """Some of the rows in a scan's spool."""
+
+    scan: "Scan"
+    indices: np.ndarray
+    dropped: int
+
+
 class PromptSet(Sequence[Prompt]):
     """Prompts that fit, in the order of their files. Each is tokenised when it is read."""
 
-    def __init__(self, scan: "_Scan", indices: np.ndarray, dropped: int) -> None:
+    def __init__(self, scan: "Scan", indices: np.ndarray, dropped: int) -> None:
         self._spool, self._template, self._indices = scan.spool, scan.template, indices
         self.columns = tuple(scan.columns)
         self.has_references = scan.has_references  # whether any row has a gold answer
@@ -72,7 +81,10 @@ class PromptSet(Sequence[Prompt]):
     def __getitem__(self, index: slice) -> list[Prompt]: ...
     def __getitem__(self, index: int | slice) -> Prompt | list[Prompt]:
         if isinstance(index, slice):
-            return [self[i] for i in range(len(self))[index]]
+            return [self._prompt(i) for i in range(len(self))[index]]
+        return self._prompt(index)
+
+    def _prompt(self, index: int) -> Prompt:
         source, row = self._spool[int(self._indices[index])]
         chat = read_chat(row, self._template.system)
         if not (token_ids := self._template.encode(chat)):
@@ -82,8 +94,10 @@ class PromptSet(Sequence[Prompt]):
         return Prompt(token_ids, chat.messages, row, source, chat.reference)
 
 
-class _Scan:
+class Scan:
     """One pass over the datasets of --dataset or --val_dataset."""
+
+    limited = "prompt"  # what `max_tokens` applies to
 
     def __init__(self, data: DataArguments, template: Template, max_tokens: int, splits: tuple[str, ...]) -> None:
         self.data, self.template, self.max_tokens, self.splits = data, template, max_tokens, splits
@@ -101,8 +115,7 @@ class _Scan:
         kept = array("q")
         unsure: dict[int, str] = {}  # rendered prompts that may be too long
         unsure_chars = 0
-        for place, row in tqdm(self._chosen(source, rng), source.name, unit=" rows", delay=3, disable=None):
-            row = self._rename(row) if self.renames else row
+        for place, row in self.rows(source, rng):
             try:
                 chat = read_chat(row, self.template.system)
                 text = None if self.template.most_tokens(chat) <= self.max_tokens else self.template.render(chat)
@@ -125,6 +138,10 @@ class _Scan:
         kept.extend(self._fitting(unsure))
         self.spool.flush()
         return np.sort(np.asarray(kept, dtype=np.int64))
+
+    def rows(self, source: Source, rng: np.random.Generator) -> Rows:
+        for place, row in tqdm(self._chosen(source, rng), source.name, unit=" rows", delay=3, disable=None):
+            yield place, self._rename(row) if self.renames else row
 
     def _chosen(self, source: Source, rng: np.random.Generator) -> Rows:
         def read() -> Rows:
@@ -156,7 +173,7 @@ class _Scan:
 
     def why_empty(self) -> str:
         if self.overlong:
-            return f"every prompt has more than {self.max_tokens} tokens. Raise --max_length."
+            return f"every {self.limited} has more than {self.max_tokens} tokens. Raise --max_length."
         return f"no row is usable. The first: {self.first_problem}" if self.skipped else "it has no rows."
 
 
@@ -167,7 +184,7 @@ def _choose(total: int, count: int, rng: np.random.Generator, at_random: bool) -
     return rng.permutation(mask) if at_random else mask
 
 
-def _load(scan: _Scan, specs: Sequence[str], held_out_share: float) -> tuple[PromptSet, PromptSet | None]:
+def _load(scan: Scan, specs: Sequence[str], held_out_share: float) -> tuple[Selection, Selection | None]:
     rng = np.random.default_rng(scan.data.data_seed)
     kept, held_out = [], []
     for source in [Source.parse(spec) for spec in specs]:
@@ -189,17 +206,21 @@ def _load(scan: _Scan, specs: Sequence[str], held_out_share: float) -> tuple[Pro
     if scan.skipped:
         logger.warning("Skipped %d unusable rows. The first: %s", scan.skipped, scan.first_problem)
     return (
-        PromptSet(scan, np.concatenate(kept), scan.overlong),
-        PromptSet(scan, np.concatenate(held_out), 0) if held_out_share else None,
+        Selection(scan, np.concatenate(kept), scan.overlong),
+        Selection(scan, np.concatenate(held_out), 0) if held_out_share else None,
     )
 
 
 def load_prompts(data: DataArguments, tokenizer: Any, max_prompt_length: int) -> tuple[PromptSet, PromptSet | None]:
     """The training and held-out prompts, the same in every process. Without --dataset the first set is empty."""
-    template = Template(data, tokenizer)
     limit = min(max_prompt_length, data.max_length or max_prompt_length)
-    scan, held_out_scan = (_Scan(data, template, limit, splits) for splits in (TRAINING_SPLITS, HELD_OUT_SPLITS))
-    train, held_out = PromptSet(scan, np.arange(0), 0), None
+    train, held_out = select_rows(data, partial(Scan, data, Template(data, tokenizer), limit))
+    return PromptSet(*train), PromptSet(*held_out) if held_out else None
+
+
+def select_rows(data: DataArguments, new_scan: Callable[[tuple[str, ...]], Scan]) -> tuple[Selection, Selection | None]:
+    scan, held_out_scan = new_scan(TRAINING_SPLITS), new_scan(HELD_OUT_SPLITS)
+    train, held_out = Selection(scan, np.arange(0), 0), None
     if data.dataset:
         train, held_out = _load(scan, data.dataset, data.split_dataset_ratio)
     if data.val_dataset:

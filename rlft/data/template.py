@@ -32,12 +32,13 @@ class Template:
         self._bos = [tokenizer.bos_token_id] if adds_bos(tokenizer) and not self.is_chat else []
         self._overheads: dict[tuple[str, ...], int] = {}
 
-    def render(self, chat: Chat) -> str:
+    def render(self, chat: Chat, closed: bool = False) -> str:
+        """The text that a reply continues, or with `closed` a conversation that is over."""
         if not self.is_chat:
             return "\n\n".join(message["content"] for message in chat.messages)
         try:
             return self.tokenizer.apply_chat_template(
-                chat.messages, tokenize=False, add_generation_prompt=True, **{**self.variables, **chat.variables}
+                chat.messages, tokenize=False, add_generation_prompt=not closed, **(self.variables | chat.variables)
             )
         except (jinja2.TemplateError, TypeError, ValueError) as error:
             roles = ", ".join(message["role"] for message in chat.messages[:8])

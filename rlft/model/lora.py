@@ -70,7 +70,7 @@ def _add_adapter(model: PreTrainedModel, tuner: TunerArguments) -> PeftModel:
             linear = sorted({name.rpartition(".")[2] for name, m in model.named_modules() if isinstance(m, nn.Linear)})
             raise UserError(f"--target_modules: the model has no {unknown[0]}. Its linear layers: {', '.join(linear)}.")
     config = LoraConfig(
-        task_type="CAUSAL_LM",
+        task_type="CAUSAL_LM" if model.can_generate() else None,
         r=tuner.lora_rank,
         lora_alpha=tuner.lora_alpha,
         use_rslora=tuner.use_rslora,

@@ -120,4 +120,5 @@ def _unwrapped(layer: nn.Module) -> nn.Module:
 
 
 def _is_tied(base: PreTrainedModel) -> bool:
-    return _unwrapped(base.get_input_embeddings()).weight is _unwrapped(base.get_output_embeddings()).weight
+    head = base.get_output_embeddings()  # a classifier has none
+    return head is not None and _unwrapped(base.get_input_embeddings()).weight is _unwrapped(head).weight

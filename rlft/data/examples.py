@@ -1,0 +1,174 @@
+"""Turns rows with written replies into token ids for TRL's collators. A prompt gets the same ids as in GRPO."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import Any
+
+import numpy as np
+
+from rlft.arguments.data import DataArguments
+from rlft.data.files import Row
+from rlft.data.layouts import BadRow, Chat, Message
+from rlft.data.prompts import Scan, Selection, select_rows
+from rlft.data.replies import read_pair, read_reply, read_scalar
+from rlft.data.sources import Source
+from rlft.data.template import Template
+from rlft.errors import UserError
+
+Example = dict[str, Any]
+Encode = Callable[[Row], list[Example]]
+UNTRAINED = -100
+_PROBE = "A reply that no template has in it"
+
+
+class _Overlong(Exception):
+    pass
+
+
+@dataclass
+class Encoder:
+    """One method for each kind of training. Each gives a row's examples."""
+
+    template: Template
+    stop_token_ids: Sequence[int]
+    max_tokens: int
+    every_turn: bool = True
+
+    def sft(self, row: Row) -> list[Example]:
+        """One sequence, unless the template rewrites a reply once it is history: then the next turn starts another."""
+        chat = read_reply(row, self.template.system)
+        last = self.turn(chat)  # first, since an overlong row fails here
+        earlier = [
+            self.turn(chat._replace(messages=chat.messages[:place], reply=message))
+            for place, message in enumerate(chat.messages if self.every_turn else ())
+            if place and message["role"] == "assistant" and _is_trained(message)
+        ]
+        examples: list[Example] = []
+        for prompt, reply in earlier + [last] * _is_trained(chat.reply or {}):
+            continues = examples and prompt[: len(examples[-1]["labels"])] == examples[-1]["input_ids"]
+            labels = examples.pop()["labels"] if continues else []
+            labels += [UNTRAINED] * (len(prompt) - len(labels)) + reply
+            examples.append({"input_ids": prompt + reply, "labels": labels})
+        if not examples:
+            raise BadRow('no reply is left to train: they have "loss": false')
+        return examples
+
+    def dpo(self, row: Row) -> list[Example]:
+        chosen, rejected = read_pair(row, self.template.system)
+        if chosen.messages != rejected.messages:
+            raise BadRow("the chosen and the rejected conversation must differ in their last message only")
+        prompt, reply = self.turn(chosen)
+        return [{"prompt_ids": prompt, "chosen_ids": reply, "rejected_ids": self.turn(rejected)[1]}]
+
+    def kto(self, row: Row) -> list[Example]:
+        label = read_scalar(row, "label", bool)
+        prompt, reply = self.turn(read_reply(row, self.template.system))
+        return [{"prompt_ids": prompt, "completion_ids": reply, "label": label}]
+
+    def rm(self, row: Row) -> list[Example]:
+        chosen, rejected = (self._ids(self._whole(chat)) for chat in read_pair(row, self.template.system))
+        return [{"chosen_ids": chosen, "rejected_ids": rejected, "margin": read_scalar(row, "margin", float, 0.0)}]
+
+    def turn(self, chat: Chat) -> tuple[list[int], list[int]]:
+        """The prompt's ids, and those that a model which gave this reply would have sampled."""
+        prompt_text = self.template.render(chat)
+        prompt = self._ids(prompt_text)
+        if not prompt:
+            raise BadRow("the model's tokenizer turns this prompt into no tokens")
+        text = self._reply_text(chat, prompt_text)
+        ids = self._ids(prompt_text + text)
+        if ids[: len(prompt)] != prompt:  # a token spans the seam, which sampling could not produce
+            ids = self._fitting(prompt + self.template.tokenizer.encode(text, add_special_tokens=False))
+        return prompt, ids[len(prompt) :]
+
+    def _reply_text(self, chat: Chat, prompt: str) -> str:
+        assert chat.reply
+        text, (closing, ending) = chat.reply["content"], self._endings
+        if self.template.is_chat and (whole := self._whole(chat)).startswith(prompt):
+            text = whole.removeprefix(prompt).removesuffix(closing)
+        elif chat.reply.get("tool_calls"):
+            raise BadRow("no chat template writes these tool calls as a continuation of the prompt")
+        elif prompt.rstrip().endswith("<think>") and text.startswith("<think>"):  # the template has opened it
+            text = text.removeprefix("<think>").lstrip("\n")
+        return text if text.endswith(self._stops) else text + ending
+
+    def _whole(self, chat: Chat) -> str:
+        assert chat.reply
+        return self.template.render(chat._replace(messages=[*chat.messages, chat.reply]), closed=True)
+
+    @cached_property
+    def _stops(self) -> tuple[str, ...]:
+        tokenizer = self.template.tokenizer
+        ids = sorted(self.stop_token_ids, key=lambda token: token != tokenizer.eos_token_id)
+        if not (texts := tuple(filter(None, (tokenizer.decode([token]) for token in ids)))):
+            raise UserError("The model declares no end token, so it cannot learn to stop. Set its eos_token.")
+        return texts
+
+    @cached_property
+    def _endings(self) -> tuple[str, str]:
+        """What the template writes after a reply, and that up to where sampling stops. Failing that, the end token."""
+        probe = Chat([{"role": "user", "content": "x"}], None, {}, {"role": "assistant", "content": _PROBE})
+        closing = self._whole(probe).partition(_PROBE)[2]
+        ends = [closing.index(stop) + len(stop) for stop in self._stops if stop in closing]
+        return closing, closing[: min(ends)] if ends else self._stops[0]
+
+    def _ids(self, text: str) -> list[int]:
+        if len(text) > self.template.most_chars(self.max_tokens):
+            raise _Overlong
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise BadRow(f"the text has a broken character, {text[error.start]!a}") from None
+        return self._fitting(list(self.template.tokenize([text])[0]))
+
+    def _fitting(self, ids: list[int]) -> list[int]:
+        if len(ids) > self.max_tokens:
+            raise _Overlong
+        return ids
+
+
+def _is_trained(message: Message) -> bool:
+    return message.get("loss") is not False  # ms-swift's mark for a turn that is only context
+
+
+class _ExampleScan(Scan):
+    """Spools each row's examples in place of the row."""
+
+    limited = "row"
+
+    def __init__(self, data: DataArguments, encoder: Encoder, encode: Encode, splits: tuple[str, ...]) -> None:
+        super().__init__(data, encoder.template, encoder.max_tokens, splits)
+        self.encode = encode
+
+    def usable(self, source: Source, rng: np.random.Generator) -> np.ndarray:
+        kept = []
+        for place, row in self.rows(source, rng):
+            self.columns.update(row)
+            try:
+                kept.append(self.spool.append(place, {"examples": self.encode(row)}))
+            except BadRow as error:
+                self._skip(f"{place}: {error}.")
+            except _Overlong:
+                self.overlong += 1
+        self.spool.flush()
+        return np.asarray(kept, dtype=np.int64)
+
+
+class Examples:
+    """The examples of each row that fits. They stay on disk."""
+
+    def __init__(self, selection: Selection) -> None:
+        self._spool, self._indices, self.dropped = selection.scan.spool, selection.indices, selection.dropped
+
+    def __len__(self) -> int:
+        return len(self._indices)
+
+    def __getitem__(self, index: int) -> list[Example]:
+        return self._spool[int(self._indices[index])][1]["examples"]
+
+
+def load_examples(data: DataArguments, encoder: Encoder, encode: Encode) -> tuple[Examples, Examples | None]:
+    """The training and held-out rows, the same in every process."""
+    train, held_out = select_rows(data, partial(_ExampleScan, data, encoder, encode))
+    return Examples(train), Examples(held_out) if held_out else None

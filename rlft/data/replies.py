@@ -1,0 +1,74 @@
+"""Finds the written replies in a row: one to imitate, a chosen and a rejected one, or one with a label."""
+
+import json
+from typing import Any
+
+from rlft.arguments.values import convert
+from rlft.data.files import Row
+from rlft.data.layouts import BadRow, Chat, has_prompt_column, read_chat
+
+_REPLY = ("chosen", "response", "completion")  # in order of preference
+_REPLY_ALIASES = ("answer", "answers", "solution", "output", "target", "targets", "text", "content")
+_REJECTED = ("rejected_messages", "rejected_response", "rejected")
+
+
+def read_reply(row: Row, system: str | None) -> Chat:
+    """The row's conversation, which has a `reply`."""
+    columns = _present(row, _REPLY)[:1]
+    if not columns and (chat := read_chat(row, system)).reply:
+        return _with_text(chat, "the last message")
+    columns = columns or _present(row, _REPLY_ALIASES)
+    if len(columns) != 1:
+        problem = f"{' and '.join(columns)} could each be the reply" if columns else "there is no reply"
+        example = json.dumps({next(iter(columns), "text_to_learn"): "response"}, ensure_ascii=False)
+        raise BadRow(
+            f"{problem}. The columns are {list(row)[:30]}. End the messages with the assistant's, "
+            f"name a column response, or choose it like this: --columns '{example}'"
+        )
+    return _answered(row, columns[0], system)
+
+
+def read_pair(row: Row, system: str | None) -> tuple[Chat, Chat]:
+    """The conversation with its chosen reply, and with its rejected one."""
+    if not (rejected := _present(row, _REJECTED)):
+        raise BadRow(f"there is no rejected reply. Give one in {', '.join(_REJECTED[:-1])} or {_REJECTED[-1]}")
+    return read_reply(row, system), _answered(row, rejected[0], system)
+
+
+def read_scalar(row: Row, name: str, kind: type, default: Any = None) -> Any:
+    """A boolean or a number, which a CSV cell holds as text."""
+    values = [row[column] for column in _present(row, (name,))] or [default]
+    try:
+        return convert(values[0], kind)
+    except ValueError:
+        wanted = "true or false" if kind is bool else "a number"
+        found = "is missing" if values[0] is None else f"is {values[0]!r:.80}"
+        raise BadRow(f"column {name!r} must hold {wanted}, and {found}") from None
+
+
+def _present(row: Row, names: tuple[str, ...]) -> list[str]:
+    filled = {column.strip().lower(): column for column in sorted(row) if row[column] not in (None, "", [])}
+    return [filled[name] for name in names if name in filled]
+
+
+def _answered(row: Row, column: str, system: str | None) -> Chat:
+    """The column holds a reply to the row's prompt, as text or messages, or else a whole conversation."""
+    turns = row[column]
+    if column.strip().lower() != "rejected_messages":
+        if not isinstance(turns, list):
+            turns = [turns if isinstance(turns, dict) else {"role": "assistant", "content": turns}]
+        if not isinstance(turns[0], dict):
+            raise BadRow(f"column {column!r} must hold one reply, as text or messages, not {turns!r:.80}")
+        if turns[0].get("role", turns[0].get("from")) in ("assistant", "gpt"):
+            if not has_prompt_column(row):
+                raise BadRow(f"column {column!r} answers no prompt. Add a column prompt, or write it as messages")
+            turns = read_chat(row, system).messages + turns
+    return _with_text(read_chat(row | {"messages": turns}, system), f"column {column!r}")
+
+
+def _with_text(chat: Chat, where: str) -> Chat:
+    if chat.reply is None:
+        raise BadRow(f"{where} does not end with the assistant's message")
+    if not (chat.reply["content"].strip() or chat.reply.get("tool_calls")):
+        raise BadRow(f"the reply in {where} is empty")
+    return chat
