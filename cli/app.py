@@ -60,7 +60,7 @@ def run_job(ctx: typer.Context) -> None:
     notices: list[str] = []
     args = read_job(name, ctx.args, notify=notices.append)
     if JOBS[name].distributed and processes_to_launch() and not args.dry_run:
-        raise typer.Exit(launch([name, *ctx.args]))  # rank 0 gives the notices
+        raise typer.Exit(launch([name, *ctx.args], args.distributed.ddp_timeout))  # rank 0 gives the notices
     for line in notices:
         notice(line)
     resolve_name(JOBS[name].pipeline)(args)

@@ -7,6 +7,8 @@ from collections.abc import Sequence
 from rlft.arguments.world import count
 from rlft.errors import RunError, UserError
 
+MOST_THREADS = 8
+
 
 def torchrun_flags() -> list[str]:
     nodes, node = count("NNODES"), count("NODE_RANK", default=0, at_least=0)
@@ -22,9 +24,16 @@ def torchrun_flags() -> list[str]:
     return [*flags, f"--nnodes={nodes}", f"--node-rank={node}", f"--master-addr={address}", f"--master-port={port}"]
 
 
-def launch(words: Sequence[str]) -> int:
-    """Run `rlft WORDS...` on every rank of this machine, and return the exit status of the first that failed."""
+def launch(words: Sequence[str], patience: int) -> int:
+    """Run `rlft WORDS...` on every rank of this machine, and return the exit status of the first that failed.
+
+    After a signal the ranks get `patience` seconds to save.
+    """
     flags = torchrun_flags()
+    os.environ.setdefault("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", str(patience))
+    # torchrun would give each rank one thread, and an offloaded optimizer runs on them.
+    threads = min(MOST_THREADS, (os.cpu_count() or 1) // count("NPROC_PER_NODE"))
+    os.environ.setdefault("OMP_NUM_THREADS", str(max(1, threads)))
 
     from torch.distributed import DistError, run
     from torch.distributed.elastic.multiprocessing.api import SignalException

@@ -7,3 +7,7 @@ class UserError(ValueError):
 
 class RunError(RuntimeError):
     """A run cannot go on, because a reward, an engine or the machine failed. Exit status 1."""
+
+
+class CollectiveError(RunError):
+    """One rank failed where the others wait for it, so they cannot save the run together."""

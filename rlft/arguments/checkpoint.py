@@ -1,11 +1,11 @@
 """Recovers from a checkpoint how its model was prompted, for the commands that use a trained model."""
 
-import json
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 from rlft.arguments.data import TemplateArguments
+from rlft.arguments.saved import read_json
 from rlft.errors import UserError
 
 # trust_remote_code is not among these: a checkpoint never decides to run code.
@@ -28,11 +28,11 @@ def recover(written: Mapping[str, Any], names: Iterable[str] = PROMPTING) -> dic
         return options  # the usual checks say what is wrong
 
     folder = _checkpoint_folder(Path(given).expanduser())
-    saved = _read_json(folder / "args.json")
+    saved = read_json(folder / "args.json")
     recovered = {name: saved[name] for name in names if saved.get(name) is not None}
     if (folder / "adapter_config.json").is_file():
         if not (adapters and model):
-            base = _read_json(folder / "adapter_config.json").get("base_model_name_or_path")
+            base = read_json(folder / "adapter_config.json").get("base_model_name_or_path")
             options["model"] = saved.get("model") or base
             recovered["model_revision"] = saved.get("model_revision")
         options["adapters"] = [str(folder)]
@@ -52,16 +52,6 @@ def _checkpoint_folder(path: Path) -> Path:
     if runs and not (path / "config.json").exists():
         raise UserError(f"{path} holds one folder per run. Name a run; the latest is {runs[-1].parent}.")
     return path
-
-
-def _read_json(path: Path) -> dict[str, Any]:
-    try:
-        content = json.loads(path.read_text(encoding="utf-8")) if path.is_file() else {}
-    except (OSError, ValueError) as error:
-        raise UserError(f"Cannot read {path}: {error}") from None
-    if not isinstance(content, dict):
-        raise UserError(f"Cannot read {path}: it holds no JSON object.")
-    return content
 
 
 def serving_template(tokenizer: Any, data: TemplateArguments) -> str:

@@ -1,12 +1,14 @@
 """The options of `rlft rlhf`, and the checks that span its groups."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import PurePath
 from typing import Self
 
 from rlft.arguments.batch import BatchPlan, batch_problems, plan_batch
 from rlft.arguments.data import DataArguments
+from rlft.arguments.distributed import DistributedArguments, Layout
 from rlft.arguments.engine import EngineArguments
 from rlft.arguments.fields import Group, option
 from rlft.arguments.grpo import GRPOArguments, SamplingArguments
@@ -15,10 +17,13 @@ from rlft.arguments.objective import ObjectiveArguments
 from rlft.arguments.optimization import OptimizationArguments, PerformanceArguments
 from rlft.arguments.output import EvaluationArguments, OutputArguments
 from rlft.arguments.parsing import refuse
+from rlft.arguments.resuming import CheckpointArguments, conflicts, fits, resume_notices, step_shape
 from rlft.arguments.reward import RewardArguments
+from rlft.arguments.saved import Saved
 from rlft.arguments.values import did_you_mean, join_words
 from rlft.arguments.versions import version_problems
 from rlft.arguments.world import world_size
+from rlft.errors import UserError
 from rlft.objectives import OBJECTIVES
 
 RLHF_TYPES = ("grpo",)
@@ -40,18 +45,51 @@ class RLHFArguments(Group):
     reward: RewardArguments
     optimization: OptimizationArguments
     performance: PerformanceArguments
+    distributed: DistributedArguments
     grpo: GRPOArguments
     sampling: SamplingArguments
     objective: ObjectiveArguments
     engine: EngineArguments
     evaluation: EvaluationArguments
     output: OutputArguments
+    checkpoint: CheckpointArguments
 
     @property
     def batch(self) -> BatchPlan:
-        return plan_batch(self.optimization, self.grpo, world_size())
+        return replace(self._plan, world_size=world_size())
+
+    @property
+    def _plan(self) -> BatchPlan:
+        return plan_batch(self.optimization, self.grpo, self.distributed.batch_devices or world_size())
+
+    @property
+    def step_shape(self) -> dict[str, int]:
+        objective = OBJECTIVES.get(self.objective.loss_type)
+        return step_shape(self._plan, objective is not None and objective.normalizer == "micro_batch_tokens")
+
+    @property
+    def layout(self) -> Layout:
+        return self.distributed.layout(world_size(), lora=self.tuner.tuner_type == "lora")
+
+    def resume_source(self) -> Saved | None:
+        return self.checkpoint.source(str(self.output.output_dir))
 
     def resolved(self) -> Self:
+        output_dir = self.output.output_dir or f"output/{PurePath(self.model.model).name}"
+        return replace(self, output=replace(self.output, output_dir=output_dir))._with_batch_devices()._with_defaults()
+
+    def _with_batch_devices(self) -> Self:
+        """A run that goes on with its old options keeps its batch, on any number of ranks."""
+        if self.distributed.batch_devices:
+            return self
+        with suppress(UserError):  # `problems` reports it
+            if (saved := self.resume_source()) and isinstance(devices := saved.options.get("batch_devices"), int):
+                as_before = replace(self, distributed=replace(self.distributed, batch_devices=max(1, devices)))
+                if fits(saved, as_before.step_shape):
+                    return as_before
+        return replace(self, distributed=replace(self.distributed, batch_devices=world_size()))
+
+    def _with_defaults(self) -> Self:
         batch, rate = self.batch, self.optimization.learning_rate
         return replace(
             self,
@@ -66,9 +104,6 @@ class RLHFArguments(Group):
                 generation_batch_size=batch.rollout_rows,
             ),
             evaluation=self._resolved_evaluation(),
-            output=replace(
-                self.output, output_dir=self.output.output_dir or f"output/{PurePath(self.model.model).name}"
-            ),
         )
 
     def _resolved_evaluation(self) -> EvaluationArguments:
@@ -98,18 +133,36 @@ class RLHFArguments(Group):
             yield "GRPO needs a reward. Give --reward_funcs, such as `accuracy`, or --reward_model."
         if not self.reward.external_plugins:
             yield from _loss_type_problems(self.objective.loss_type)
-        yield from batch_problems(self.batch, self.grpo)
+        yield from batch_problems(self._plan, self.grpo)
+        yield from self._resume_problems()
         if self.grpo.async_generate:
             yield from self.engine.async_problems()
         if self.optimization.max_steps == 0:
             yield "--max_steps 0 would train nothing. Use -1 to follow num_train_epochs, or --dry_run true to check."
         if self.model.quant_method and self.tuner.tuner_type != "lora":
             yield f"--quant_method {self.model.quant_method} freezes the weights, so it needs --tuner_type lora."
+        if self.model.quant_method and self.layout.sharded:
+            yield "FSDP2 cannot shard the weights of --quant_method. Drop that, or --fsdp and --deepspeed."
         yield from version_problems("trl")
         if self.objective.use_liger_loss:
             yield from version_problems("liger-kernel", needed_by="use_liger_loss")
         elif self.performance.use_liger_kernel:
             yield from version_problems("liger-kernel")
+
+    def _resume_problems(self) -> Iterator[str]:
+        try:
+            if saved := self.resume_source():
+                yield from conflicts(saved, self, self.step_shape)
+        except UserError as error:
+            yield str(error)
+
+    def notices(self) -> Iterator[str]:
+        if saved := self.resume_source():
+            yield from resume_notices(saved, self)
+        if (devices := self.distributed.batch_devices) != world_size():
+            yield f"A step has {self.batch.step_rows} completions, as on {devices} device(s): see --batch_devices."
+        if self.distributed.fsdp and not self.layout.sharded:
+            yield "--fsdp has no effect in one process. Set NPROC_PER_NODE, or use --fsdp_offload true."
 
 
 def check_loss_type(args: RLHFArguments) -> None:

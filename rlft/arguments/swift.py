@@ -47,7 +47,7 @@ IGNORED = {
     "rlft sets the engine up itself": """
         vllm_use_async_engine vllm_disable_custom_all_reduce vllm_disable_cascade_attn""",
     "rlft sets the process group up itself": """
-        ddp_backend ddp_find_unused_parameters ddp_timeout ds3_gather_for_generation zero_hpz_partition_size""",
+        ddp_backend ddp_find_unused_parameters ds3_gather_for_generation zero_hpz_partition_size""",
     "only text is trained": """
         freeze_vit freeze_aligner vit_lr aligner_lr vit_gradient_checkpointing max_pixels vllm_limit_mm_per_prompt
         vllm_mm_processor_cache_gb""",
@@ -93,7 +93,13 @@ REFUSED = {
 }
 
 # Values that earlier releases took, for options that rlft declares.
-OLD_VALUES: dict[str, dict] = {"scale_rewards": {"true": "group", "false": "none"}, "torch_dtype": {"auto": None}}
+OLD_VALUES: dict[str, dict] = {
+    "scale_rewards": {"true": "group", "false": "none"},
+    "torch_dtype": {"auto": None},
+    "fsdp": {"fsdp2": True},
+    "resume_from_checkpoint": {"true": "auto", "false": None},
+    "save_total_limit": {"-1": None, "0": None},
+}
 
 
 def current_value(name: str, value: Any) -> Any:

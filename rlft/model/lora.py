@@ -86,4 +86,4 @@ def freeze_copy_of_adapter(model: PeftModel) -> None:
     """Keep the trained adapter's present weights under the name REFERENCE."""
     model.add_adapter(REFERENCE, copy.deepcopy(model.peft_config[TRAINED]))
     for frozen, live in zip(adapter_parameters(model, REFERENCE), adapter_parameters(model, TRAINED), strict=True):
-        frozen.requires_grad_(False).data = live.detach().clone()
+        torch.utils.swap_tensors(frozen, nn.Parameter(live.detach().clone(), requires_grad=False))

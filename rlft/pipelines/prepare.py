@@ -1,5 +1,7 @@
 """The cheap part of a training job: everything that can fail before the weights are loaded."""
 
+import hashlib
+import logging
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
@@ -7,14 +9,20 @@ from dataclasses import dataclass
 import torch
 from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
+from rlft.arguments.fields import options_of
+from rlft.arguments.resuming import changes, describe_change
 from rlft.arguments.rlhf import RLHFArguments, check_loss_type
+from rlft.arguments.saved import Saved
 from rlft.data import PromptSet, load_prompts
+from rlft.errors import UserError
 from rlft.model.loading import find_device, load_config, load_tokenizer
 from rlft.pipelines.prompting import context_length, room_for_prompt
 from rlft.plugins import load_plugins
 from rlft.rewards import Rewards
 from rlft.trainer.dashboards import check_dashboards
 from rlft.trainer.schedule import Schedule
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -28,6 +36,8 @@ class Prepared:
     held_out: PromptSet | None
     rewards: Rewards
     schedule: Schedule
+    digest: str  # of the prompts, in their order
+    source: Saved | None  # the checkpoint to resume from
 
 
 @contextmanager
@@ -39,10 +49,39 @@ def prepare(args: RLHFArguments) -> Iterator[Prepared]:
     limit = _max_prompt_length(args, config)
     prompts, held_out = load_prompts(args.data, tokenizer, limit)
     schedule = Schedule(args, len(prompts))
+    digest, source = _digest(prompts, schedule), args.resume_source()
+    if source:
+        _check_source(source, schedule, digest)
     with closing(Rewards(args, tokenizer, device)) as rewards:
         for part in filter(None, (prompts, held_out)):
             rewards.check(part)
-        yield Prepared(args, device, config, tokenizer, limit, prompts, held_out, rewards, schedule)
+        yield Prepared(args, device, config, tokenizer, limit, prompts, held_out, rewards, schedule, digest, source)
+
+
+def _digest(prompts: PromptSet, schedule: Schedule) -> str:
+    """Of their number, the first batch and an even sample, because tokenising a million would take minutes."""
+    indices = [*schedule.prompt_indices(0), *range(0, len(prompts), -(-len(prompts) // 64))]
+    return hashlib.sha256(repr([len(prompts), *(list(prompts[i].token_ids) for i in indices)]).encode()).hexdigest()
+
+
+def _check_source(source: Saved, schedule: Schedule, digest: str) -> None:
+    args = schedule.args
+    if source.step > schedule.total_steps:
+        raise UserError(
+            f"{source.path} is past the end of this run of {schedule.total_steps} steps. "
+            "Raise --max_steps or --num_train_epochs."
+        )
+    if digest == source.prompts:
+        return
+    flags = [
+        describe_change(name, *both)
+        for name, both in changes(source, args).items()
+        if name in options_of(type(args.data))
+    ]
+    if flags:
+        raise UserError(f"The prompts are not those of {source.path}, and cannot change: {'; '.join(flags)}.")
+    # Taking a bad row out must not cost the run.
+    logger.warning("The data has changed since the checkpoint, so this epoch may repeat or miss some prompts.")
 
 
 def _max_prompt_length(args: RLHFArguments, config: PreTrainedConfig) -> int:

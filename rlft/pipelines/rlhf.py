@@ -1,31 +1,36 @@
 """`rlft rlhf`: build the parts of a training job, and run it."""
 
 import logging
+import warnings
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
+from torch import nn
 from transformers.utils.logging import disable_progress_bar
 
 from rlft.arguments.rlhf import RLHFArguments
 from rlft.console import as_text, log_to_terminal
 from rlft.model.loading import load_model
-from rlft.model.lora import make_trainable
+from rlft.model.lora import TRAINED, make_trainable
 from rlft.model.policy import Policy
+from rlft.model.sharding import reshard, shard, staging_device
 from rlft.pipelines.prepare import Prepared, prepare
 from rlft.pipelines.prompting import sampling_of
+from rlft.rollout.engine import Engine
 from rlft.rollout.factory import check_engine, make_engine
+from rlft.trainer.checkpoint import Checkpoints
 from rlft.trainer.evaluation import Evaluation
 from rlft.trainer.experience import Experience
 from rlft.trainer.loop import Trainer
 from rlft.trainer.offload import offloaded
 from rlft.trainer.optimizer import Optimizer
 from rlft.trainer.passes import Passes
-from rlft.trainer.reference import make_reference
+from rlft.trainer.reference import Reference, make_reference
 from rlft.trainer.reporter import Reporter
-from rlft.trainer.run_folder import create_run_folder, write_args
+from rlft.trainer.run_folder import claimed_folder
 from rlft.trainer.sampler import Sampler
 from rlft.trainer.stopwatch import Stopwatch
 from rlft.trainer.update import Update
@@ -57,7 +62,7 @@ def run_grpo(job: Prepared) -> Result:
     with grpo_trainer(job) as trainer:
         trainer.train()
     folder = trainer.reporter.folder
-    result = Result(folder, folder / f"checkpoint-{trainer.step}", trainer.evaluations)
+    result = Result(folder, trainer.checkpoints.path(trainer.step), trainer.evaluations)
     if trainer.reporter.is_main:
         print(as_text(_outcome(result)))
     return result
@@ -68,41 +73,61 @@ METHODS = {"grpo": run_grpo}
 
 @contextmanager
 def grpo_trainer(job: Prepared) -> Iterator[Trainer]:
-    args, device = job.args, job.device
+    args = job.args
     max_length = check_engine(args, job.config, [job.prompts, job.held_out])
-    world = World.join(device)
-    folder = Path(world.gather([str(create_run_folder(args.output))] if world.is_main else [])[0])
-    model = make_trainable(load_model(args.model, device), args.tuner, args.optimization.seed)
-    reference = make_reference(args, model, device)
-    policy = Policy(model, device, args.performance)
-    optimizer = Optimizer(model.parameters(), args.optimization, world, policy.dtype)
-    passes = Passes(policy, args.performance, optimizer)
-    reference_passes = reference and Passes(
-        Policy(reference.model, device, args.performance, reference.adapter), args.performance, optimizer
-    )
-    disable_progress_bar()  # saving would draw over ours
-    logger.info(_plan(job, policy, optimizer, folder))
-    with (
-        closing(make_engine(args, model, job.tokenizer, max_length)) as engine,
-        Reporter(folder, job.schedule, world.is_main) as reporter,
-    ):
-        if world.is_main:
-            write_args(folder, args)
-        make_room = partial(offloaded, args.engine, model, optimizer.adamw)
-        sampler = Sampler(
-            engine,
-            sampling_of(args.sampling, args.model, job.tokenizer),
-            job.tokenizer,
-            job.rewards,
-            world,
-            Stopwatch(),
-            job.schedule.total_steps,
-            make_room,
-        )
+    with World.join(job.device, args) as world, ExitStack() as stack:
+        folder = Path(world.on_main(lambda: str(stack.enter_context(claimed_folder(args, job.source)))))
+        model, reference = _load_models(args, world)
+        policy = _policy(model, TRAINED, args, world)
+        optimizer = Optimizer(model.parameters(), args.optimization, world, policy.dtype)
+        passes = Passes(policy, args.performance, optimizer)
+        frozen = _policy(reference.model, reference.adapter, args, world) if reference else None
+        reference_passes = Passes(frozen, args.performance, optimizer) if frozen else None
+        disable_progress_bar()  # saving would draw over ours
+        logger.info(_plan(job, policy, optimizer, folder))
+        engine = stack.enter_context(closing(make_engine(args, model, job.tokenizer, max_length)))
+        sampler, reporter = _sampler(job, engine, model, optimizer), Reporter(folder, job.schedule, world.is_main)
         experience = Experience(args, job.prompts, job.schedule, sampler, passes, reference_passes, reporter)
-        update = Update(args, passes)
-        yield Trainer(args, job.schedule, sampler, experience, update, optimizer, reference, job.held_out, reporter)
-    world.leave()
+        checkpoints = Checkpoints(folder, args, job.digest, model, job.tokenizer, optimizer, reference)
+        parts = sampler, experience, Update(args, passes), optimizer, reference, job.held_out, reporter, checkpoints
+        trainer = Trainer(args, job.schedule, *parts)
+        if job.source:
+            trainer.resume(job.source)
+        checkpoints.start_from(trainer.progress())
+        with closing(experience), reporter:
+            yield trainer
+
+
+def _load_models(args: RLHFArguments, world: World) -> tuple[nn.Module, Reference | None]:
+    device = staging_device(world.layout, world.device)
+
+    def load() -> tuple[nn.Module, Reference | None]:
+        model = make_trainable(load_model(args.model, device), args.tuner, args.optimization.seed)
+        return model, make_reference(args, model, device)
+
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".* to a meta parameter")  # an adapter's values come from the first rank too
+        model, reference = world.together(load)
+    if world.layout.sharded:
+        for each in dict.fromkeys([model, reference.model if reference else model]):
+            shard(each, world.layout, world.device)
+    return model, reference
+
+
+def _policy(model: nn.Module, adapter: str | None, args: RLHFArguments, world: World) -> Policy:
+    policy = Policy(model, world.device, args.performance, adapter)
+    reshard(model)  # after its start-up check
+    return policy
+
+
+def _sampler(job: Prepared, engine: Engine, model: nn.Module, optimizer: Optimizer) -> Sampler:
+    args, world = job.args, optimizer.world
+    sampling = sampling_of(args.sampling, args.model, job.tokenizer)
+    make_room = partial(offloaded, args.engine, model, optimizer.adamw)
+    shares_engine = world.size > 1 and (args.engine.mode == "server" or args.engine.vllm_tensor_parallel_size > 1)
+    alone = not (world.layout.sharded or shares_engine or args.engine.offload_model)
+    steps = job.schedule.total_steps
+    return Sampler(engine, sampling, job.tokenizer, job.rewards, world, Stopwatch(), steps, make_room, alone)
 
 
 def _plan(job: Prepared, policy: Policy, optimizer: Optimizer, folder: Path) -> str:
@@ -111,14 +136,17 @@ def _plan(job: Prepared, policy: Policy, optimizer: Optimizer, folder: Path) -> 
     overlong = sum(part.dropped for part in (job.prompts, job.held_out) if part is not None)
     dropped = f", {overlong:,} dropped for being over {job.max_prompt_length:,} tokens" if overlong else ""
     path = ["packed" if policy.packed else "padded", *["fused layers"] * policy.fused]
+    preset = f", for --deepspeed {args.distributed.deepspeed}" if args.distributed.deepspeed else ""
+    resumed = f"\nResumes: step {job.source.step:,}, from {job.source.path}" if job.source else ""
     return (
         f"Model:   {args.model.model}, {str(policy.dtype).removeprefix('torch.')}, "
         f"{trained:,} weights trained ({args.tuner.tuner_type})\n"
         f"Device:  {world.size} x {world.device.type} ({', '.join(path)}), {args.engine.mode} engine\n"
+        f"Layout:  {world.layout.describe(world.size)}{preset}\n"
         f"Data:    {len(job.prompts):,} prompts, {len(job.held_out or ()):,} held out{dropped}\n"
         f"Plan:    {job.schedule.total_steps:,} steps of {args.batch.step_rows} completions, "
         f"sampled {args.batch.prompts_per_rollout} prompts x {args.grpo.num_generations} at a time\n"
-        f"Folder:  {folder}"
+        f"Folder:  {folder}{resumed}"
     )
 
 

@@ -1,26 +1,134 @@
-"""Save the policy where plain transformers or peft loads it."""
+"""Save a run in a form that depends on neither its layout nor its number of ranks, and restore it."""
 
+import logging
+import math
+from collections import deque
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 
-from peft import PeftModel
-from torch import nn
+from safetensors import SafetensorError
+from torch import Tensor, nn
 from transformers import PreTrainedTokenizerBase
 
 from rlft.arguments.rlhf import RLHFArguments
-from rlft.model.lora import TRAINED
-from rlft.trainer.run_folder import write_args
+from rlft.arguments.saved import FORMAT_VERSION, STATE, Saved
+from rlft.errors import RunError, UserError
+from rlft.model.lora import causal_lm
+from rlft.model.sharding import local, sharded_like
+from rlft.model.weights import whole
+from rlft.trainer import run_folder
+from rlft.trainer.optimizer import Optimizer
+from rlft.trainer.progress import Progress
+from rlft.trainer.reference import Reference
+from rlft.trainer.tensor_files import Named, TensorReader, model_tensors, write_model, write_tensors
+
+logger = logging.getLogger(__name__)
 
 
-def save_checkpoint(
-    folder: Path, step: int, model: nn.Module, tokenizer: PreTrainedTokenizerBase, args: RLHFArguments, best: bool
-) -> None:
-    """Written aside and then renamed, so a folder with a checkpoint's name is always whole."""
-    checkpoint, draft = folder / f"checkpoint-{step}", folder / f".checkpoint-{step}.partial"
-    model.save_pretrained(draft, **({"selected_adapters": [TRAINED]} if isinstance(model, PeftModel) else {}))  # type: ignore[operator]
-    tokenizer.save_pretrained(draft)
-    write_args(draft, args)
-    draft.rename(checkpoint)
-    for name in ("last", "best") if best else ("last",):
-        link = folder / f".{name}.partial"
-        link.symlink_to(checkpoint.name)
-        link.replace(folder / name)
+@dataclass
+class Checkpoints:
+    """All ranks call each method together. The first one writes, and each reads its own slices."""
+
+    folder: Path
+    args: RLHFArguments
+    prompts: str  # a digest of the data
+    model: nn.Module
+    tokenizer: PreTrainedTokenizerBase
+    optimizer: Optimizer
+    reference: Reference | None
+    has_failed: bool = False  # the last save
+
+    def path(self, step: int) -> Path:
+        return self.folder / f"checkpoint-{step}"
+
+    def save(self, progress: Progress, resumable: bool) -> None:
+        """Write what this step's checkpoint still lacks. The weights must be those of `progress`."""
+        world, path = self.optimizer.world, self.path(progress.step)
+        has_model, has_state = world.on_main(lambda: (path.exists(), (path / STATE).exists()))
+        model = None if has_model else model_tensors(self.model)
+        state = None if has_state or not resumable else self._state_tensors()
+
+        def write() -> None:
+            try:
+                if world.is_main:
+                    self._write(progress, model, state)
+                    self._tidy(progress)
+            except Exception as error:  # each library reports a full disk in its own way
+                raise RunError(f"Cannot save {path}: {error}. The earlier checkpoints are unharmed.") from error
+            finally:
+                deque(chain(model or (), state or ()), maxlen=0)  # gathering is collective, so every rank reads on
+
+        self.has_failed = True
+        world.together(write, stoppable=False)
+        self.has_failed = False
+
+    def restore(self, source: Saved) -> Progress:
+        def read() -> Progress:
+            try:
+                progress, reader = Progress.read(source.path / STATE), TensorReader(source.path / STATE, "tensors")
+                self.optimizer.load_state(progress.optimizer)
+                for name, parameter, values in self._slots():
+                    reader.read_into(values, name, parameter)
+            except (OSError, SafetensorError, ValueError, LookupError, TypeError) as error:
+                raise UserError(
+                    f"Cannot resume from {source.path}, which is damaged or of another model: {error}"
+                ) from error
+            self.optimizer.copy_masters_to_model()
+            return progress
+
+        return self.optimizer.world.together(read)
+
+    def start_from(self, progress: Progress) -> None:
+        """Clear away what an earlier attempt left after this point."""
+
+        def rewind() -> None:
+            try:
+                run_folder.rewind(self.folder, progress.step, progress.is_evaluated)
+                self._tidy(progress)
+                run_folder.write_args(self.folder, self.args)
+            except OSError as error:
+                raise RunError(f"Cannot write to {self.folder}: {error}") from error
+
+        self.optimizer.world.on_main(rewind)
+
+    def _slots(self) -> Iterator[tuple[str, Tensor, Tensor]]:
+        """Each state tensor's name, the weight that it is sharded like, and this rank's values."""
+        names = {parameter: name for name, parameter in causal_lm(self.model).named_parameters()}
+        for kind, parameter, values in self.optimizer.tensors():
+            yield f"{kind}/{names[parameter]}", parameter, values
+        for own, parameter in self.reference.followers if self.reference else ():  # a fixed one is simply loaded again
+            yield f"reference/{names[parameter]}", parameter, local(own)
+
+    def _state_tensors(self) -> Named:
+        return ((name, whole(sharded_like(parameter, values))) for name, parameter, values in self._slots())
+
+    def _write(self, progress: Progress, model: Named | None, state: Named | None) -> None:
+        path = self.path(progress.step)
+        for name in run_folder.LOGS:
+            if (self.folder / name).exists():
+                run_folder.flush(self.folder / name)
+        if model is not None:
+            with run_folder.published(path, run_folder.draft_of(path)) as draft:
+                write_model(draft, self.model, model)
+                self.tokenizer.save_pretrained(draft)
+                run_folder.write_args(draft, self.args)
+                if state is not None:
+                    (draft / STATE).mkdir()
+                    _write_state(draft / STATE, progress, state)
+                facts = {"step": progress.step, "batch": self.args.step_shape, "prompts": self.prompts}
+                run_folder.write_manifest(draft, format_version=FORMAT_VERSION, **facts)
+        elif state is not None:  # a run with --save_only_model stops at a step that it has just saved
+            with run_folder.published(path / STATE, run_folder.draft_of(path)) as draft:
+                _write_state(draft, progress, state)
+
+    def _tidy(self, progress: Progress) -> None:
+        rewards = {each.step: each.reward for each in progress.evaluations if not math.isnan(each.reward)}
+        run_folder.tidy(self.folder, rewards, self.args.checkpoint.save_total_limit)
+
+
+def _write_state(folder: Path, progress: Progress, tensors: Named) -> None:
+    write_tensors(folder, "tensors", tensors)
+    progress.write(folder)
+    run_folder.write_manifest(folder)

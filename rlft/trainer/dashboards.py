@@ -20,9 +20,11 @@ def check_dashboards(args: OutputArguments) -> None:
         raise UserError(f"--report_to {missing[0]} is not installed. Run: pip install {' '.join(missing)}")
 
 
-def open_dashboards(args: OutputArguments, folder: Path, config: dict[str, Any], closing: ExitStack) -> list[Dashboard]:
+def open_dashboards(
+    args: OutputArguments, folder: Path, config: dict[str, Any], closing: ExitStack, first_step: int
+) -> list[Dashboard]:
     return [
-        _tensorboard(folder, closing)
+        _tensorboard(folder, closing, first_step)
         if name == "tensorboard"
         else _hosted(name, args.run_name, folder, config, closing)
         for name in args.report_to
@@ -30,10 +32,11 @@ def open_dashboards(args: OutputArguments, folder: Path, config: dict[str, Any],
     ]
 
 
-def _tensorboard(folder: Path, closing: ExitStack) -> Dashboard:
+def _tensorboard(folder: Path, closing: ExitStack, first_step: int) -> Dashboard:
     from torch.utils.tensorboard import SummaryWriter
 
-    writer = closing.enter_context(SummaryWriter(folder / "runs", flush_secs=10))
+    stale_from = first_step + 1 if first_step else 0  # hides what an earlier attempt logged after its checkpoint
+    writer = closing.enter_context(SummaryWriter(folder / "runs", purge_step=stale_from, flush_secs=10))
 
     def log(metrics: dict[str, float], step: int) -> None:
         for name, value in metrics.items():

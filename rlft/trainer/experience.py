@@ -1,7 +1,7 @@
 """The stream of rows that optimizer steps consume: sampled, scored, and repeated `num_iterations` times."""
 
 from collections.abc import Sequence
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from dataclasses import dataclass, field
 
 import torch
@@ -54,8 +54,13 @@ class Experience:
 
     def settle(self) -> None:
         """Wait until nothing is sampled or scored in the background."""
+        if ahead := self._ahead:
+            self.sampler.world.together(lambda: ahead[0].result().own_verdicts(), alone=True)
+
+    def close(self) -> None:
+        """An engine cannot be closed while it samples. A resumed run samples this draw again."""
         if self._ahead:
-            self._ahead[0].result().own_verdicts()
+            wait([self._ahead[0]])
 
     def _roll_out(self, step: int) -> list[Row]:
         groups, rows = self._draw_groups(step)
@@ -103,7 +108,7 @@ class Experience:
         batch = self.args.batch
         queued = len(self.queue) + batch.rollout_rows * self.args.grpo.num_iterations
         if self.args.grpo.async_generate and step + queued // batch.step_rows < self.schedule.total_steps:
-            draw.own_verdicts()  # rewards see one batch at a time
+            self.sampler.world.together(draw.own_verdicts, alone=True)  # rewards see one batch at a time
             self.sampler.sync()
             request = (self._next_prompts(), size, stream, self.position, step)
             self._ahead = in_background(self.sampler.draw_own, *request), step

@@ -8,17 +8,20 @@ from time import perf_counter
 import torch
 
 from rlft.arguments.rlhf import RLHFArguments
+from rlft.arguments.saved import Saved
 from rlft.data.prompt import Prompt
 from rlft.model.memory import GIB
-from rlft.trainer.checkpoint import save_checkpoint
+from rlft.trainer.checkpoint import Checkpoints
 from rlft.trainer.evaluation import Evaluation, evaluate
 from rlft.trainer.experience import Experience
 from rlft.trainer.health import check_engine
 from rlft.trainer.optimizer import Optimizer
+from rlft.trainer.progress import Progress
 from rlft.trainer.reference import Reference
 from rlft.trainer.reporter import Reporter
 from rlft.trainer.sampler import Sampler
 from rlft.trainer.schedule import Schedule
+from rlft.trainer.stopping import saved_on_stop
 from rlft.trainer.update import Update
 
 logger = logging.getLogger(__name__)
@@ -35,17 +38,22 @@ class Trainer:
     reference: Reference | None
     held_out: Sequence[Prompt] | None
     reporter: Reporter
+    checkpoints: Checkpoints
     step: int = 0  # optimizer steps done
     evaluations: list[Evaluation] = field(default_factory=list)
-    best_saved_reward: float | None = None
 
     def train(self) -> None:
-        self.evaluate()
-        while self.step < self.schedule.total_steps:
-            self.train_step()
-            self.evaluate()
-            if self.schedule.saves(self.step):
-                self.save()
+        progress = self.progress()
+        with saved_on_stop(self.checkpoints, lambda: progress):
+            while True:
+                if not progress.is_evaluated:
+                    self.evaluate()
+                if self.schedule.saves(self.step):
+                    self.checkpoints.save(progress, resumable=not self.args.checkpoint.save_only_model)
+                if self.step >= self.schedule.total_steps:
+                    break
+                self.train_step()
+                progress = self.progress()
 
     def train_step(self) -> None:
         started, stopwatch, grpo = perf_counter(), self.sampler.stopwatch, self.args.grpo
@@ -78,12 +86,13 @@ class Trainer:
             self.reporter.log(self.step, evaluation.metrics)
             logger.info("step %d/%d  held-out reward %.4g", self.step, self.schedule.total_steps, evaluation.reward)
 
-    def save(self) -> None:
-        """Until a checkpoint has a held-out reward, the newest is the best."""
-        reward = next((e.reward for e in self.evaluations[-1:] if e.step == self.step), None)
-        best = self.best_saved_reward is None or (reward is not None and reward >= self.best_saved_reward)
-        if best:
-            self.best_saved_reward = reward
-        if self.reporter.is_main:
-            model = self.update.passes.policy.model
-            save_checkpoint(self.reporter.folder, self.step, model, self.sampler.tokenizer, self.args, best)
+    def progress(self) -> Progress:
+        """The state between two steps. It shares `evaluations`, so one that finishes later is part of it."""
+        experience, states = self.experience, (self.optimizer.state(), self.reporter.state())
+        return Progress(self.step, experience.position, list(experience.queue), self.evaluations, *states)
+
+    def resume(self, source: Saved) -> None:
+        saved = self.checkpoints.restore(source)
+        self.step, self.evaluations = saved.step, saved.evaluations
+        self.experience.position, self.experience.queue = saved.position, saved.queue
+        self.reporter.load_state(saved.reporter, saved.step)

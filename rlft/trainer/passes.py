@@ -3,22 +3,26 @@
 import gc
 import logging
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import TypeVar
 
 import torch
 from torch import Tensor
 
 from rlft.arguments.optimization import PerformanceArguments
-from rlft.errors import RunError
+from rlft.errors import CollectiveError, RunError
 from rlft.model.layers import rope_switch
 from rlft.model.memory import GIB, LOSS_WORKSPACE, ActivationCost, free_bytes
 from rlft.model.policy import Policy
+from rlft.model.sharding import gathered_bytes, reshard
 from rlft.trainer.optimizer import Optimizer
 from rlft.trainer.rows import Row
 from rlft.trainer.splitting import pass_tokens, rank_share, split_into_passes
 
 logger = logging.getLogger(__name__)
 T = TypeVar("T")
+# Takes the passes, the idle passes that follow them and must leave no trace, and whether to recompute activations.
+Work = Callable[[list[list[Row]], list[list[Row]], bool], T]
 
 MOST_ACTIVATION_BYTES = {"cuda": 30 * GIB, "cpu": GIB}  # larger passes are no faster
 FEWEST_EFFICIENT_TOKENS = 1024  # below this, recomputing activations costs less than small passes do
@@ -34,17 +38,39 @@ class Passes:
         self.max_tokens = performance.max_tokens_per_pass or ample
         self._allowance: int | None = None
 
-    def run(self, rows: Sequence[Row], work: Callable[[list[list[Row]], bool], T], training: bool) -> T:
-        """Call `work(passes, checkpointing)` on this rank's share of `rows`. It starts over if memory runs out."""
-        rows = rank_share(
-            [row for row in rows if row.loss_tokens], self.policy.packed, self.world.rank, self.world.size
-        )
+    def run(self, rows: Sequence[Row], work: Work[T], training: bool) -> T:
+        """Call `work` on this rank's share of `rows`."""
+        rows, world = [row for row in rows if row.loss_tokens], self.world
+        if world.layout.sharded:
+            return self._in_lockstep(rows, work, training)
+        share = rank_share(rows, self.policy.packed, world.rank, world.size)
+        return world.together(partial(self._alone, share, work, training), alone=True)
+
+    def _in_lockstep(self, rows: list[Row], work: Work[T], training: bool) -> T:
+        """Under FSDP2 every pass is collective. Each rank plans those of all, and idles until the busiest is done."""
+        checkpointing, world = training and self._needs_checkpointing(rows), self.world
+        shares = (rank_share(rows, self.policy.packed, rank, world.size) for rank in range(world.size))
+        plans = [self._split(share, self._bytes_per_token(training, checkpointing)) for share in shares]
+        idle = [[min(rows, key=len)] for _ in range(max(map(len, plans)) - len(plans[world.rank]))]
+        try:
+            result = work(plans[world.rank], idle, checkpointing)
+        except torch.OutOfMemoryError as error:
+            largest = max(map(self._tokens, plans[world.rank]), default=0)
+            raise CollectiveError(
+                f"Out of memory in passes of up to {largest:,} tokens, which FSDP2 cannot repeat. "
+                "Resume with a lower --max_tokens_per_pass, --gradient_checkpointing true or --fsdp_offload true."
+            ) from error
+        reshard(self.policy.lm)
+        return result
+
+    def _alone(self, rows: list[Row], work: Work[T], training: bool) -> T:
+        """Starts over if memory runs out."""
         while True:
             checkpointing = training and self._needs_checkpointing(rows)
-            per_token = self.cost.plain if training and not checkpointing else self.cost.checkpointed
-            passes = self._split(rows, min(self.max_tokens, self.allowance // per_token))
+            per_token = self._bytes_per_token(training, checkpointing)
+            passes = self._split(rows, per_token)
             try:
-                return work(passes, checkpointing)
+                return work(passes, [], checkpointing)
             except torch.OutOfMemoryError as error:
                 largest = max(passes, key=self._tokens, default=[])
                 can_recompute = training and not checkpointing and self.performance.gradient_checkpointing is None
@@ -61,8 +87,8 @@ class Passes:
     def score(self, rows: Sequence[Row], temperature: float) -> tuple[list[Tensor], list[Tensor]]:
         """Each row's log-probs and entropies, on every rank."""
 
-        def work(passes: list[list[Row]], _: bool) -> list[tuple[list[Row], Tensor]]:
-            return [(part, torch.stack(self.policy.score(part, temperature))) for part in passes]
+        def work(passes: list[list[Row]], idle: list[list[Row]], _: bool) -> list[tuple[list[Row], Tensor]]:
+            return [(part, torch.stack(self.policy.score(part, temperature))) for part in passes + idle][: len(passes)]
 
         scores = self.collect(rows, self.run(rows, work, training=False), width=2)
         return [logprobs for logprobs, _ in scores], [entropy for _, entropy in scores]
@@ -75,17 +101,17 @@ class Passes:
         for part, values in results:
             for row, own in zip(part, values.cpu().split([row.loss_tokens for row in part], 1), strict=True):
                 places[row].copy_(own)
-        return list(self.world.sum(whole.to(self.world.device)).cpu().split(lengths, 1))
+        return list(self.world.sum(whole).split(lengths, 1))
 
     @property
     def allowance(self) -> int:
         """Bytes for activations. Measured at first use, once the engine holds its memory."""
         if self._allowance is None:
-            device = self.world.device
-            free = free_bytes(device) - (
-                self.optimizer.unallocated_bytes + LOSS_WORKSPACE if device.type == "cuda" else 0
-            )
-            self._allowance = max(0, int(0.85 * free))
+            device, layout = self.world.device, self.world.layout
+            free = free_bytes(device)
+            if device.type == "cuda":
+                free -= self.optimizer.unallocated_bytes + LOSS_WORKSPACE + gathered_bytes(self.policy.model, layout)
+            self._allowance = max(0, int(0.85 * (min(self.world.gather([free])) if layout.sharded else free)))
         return self._allowance
 
     def _needs_checkpointing(self, rows: list[Row]) -> bool:
@@ -94,12 +120,15 @@ class Passes:
         efficient = min(FEWEST_EFFICIENT_TOKENS, self._tokens(rows)) if self.world.device.type == "cuda" else 0
         return max([efficient, *map(len, rows)]) * self.cost.plain > self.allowance
 
+    def _bytes_per_token(self, training: bool, checkpointing: bool) -> int:
+        return self.cost.plain if training and not checkpointing else self.cost.checkpointed
+
     def _tokens(self, rows: list[Row]) -> int:
         return pass_tokens(rows, self.policy.packed) if rows else 0
 
-    def _split(self, rows: list[Row], max_tokens: int) -> list[list[Row]]:
+    def _split(self, rows: list[Row], bytes_per_token: int) -> list[list[Row]]:
         # LongRoPE picks its frequencies by the longest row of a pass, so rows on either side of its switch never meet.
         switch = rope_switch(self.policy.lm.config)
         sides = [[row for row in rows if (len(row) > switch) == long] for long in (False, True)] if switch else [rows]
-        limits = max_tokens, self.performance.mini_batch_size
+        limits = min(self.max_tokens, self.allowance // bytes_per_token), self.performance.mini_batch_size
         return [part for side in sides for part in split_into_passes(side, self.policy.packed, *limits)]

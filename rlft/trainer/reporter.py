@@ -3,9 +3,10 @@
 import json
 import logging
 import math
+import os
 from collections import defaultdict
-from collections.abc import Iterable
-from contextlib import ExitStack
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from statistics import fmean
 from time import perf_counter
@@ -33,22 +34,35 @@ class Reporter:
         self._dashboards: list[Dashboard] = []
         self._closing = ExitStack()
         self._started = perf_counter()
+        self._first_step = 0
+        self._has_warned = False
+
+    def state(self) -> dict[str, Any]:
+        noted = {name: list(values) for name, values in self._noted.items()}
+        return {"elapsed_time": perf_counter() - self._started, "noted": noted}
+
+    def load_state(self, state: dict[str, Any], step: int) -> None:
+        """Call before entering."""
+        self._started, self._first_step = perf_counter() - state["elapsed_time"], step
+        self._noted = defaultdict(list, state["noted"])
 
     def __enter__(self) -> Self:
         args = self.schedule.args
         if self.is_main:
-            self._dashboards = open_dashboards(args.output, self.folder, describe(args), self._closing)
+            self._dashboards = open_dashboards(
+                args.output, self.folder, describe(args), self._closing, self._first_step
+            )
         # disable=None hides the bar in a log file, which gets a line per logging step instead.
-        bar = tqdm(
-            total=self.schedule.total_steps, unit="step", dynamic_ncols=True, disable=None if self.is_main else True
-        )
+        hidden, total = None if self.is_main else True, self.schedule.total_steps
+        bar = tqdm(total=total, initial=self._first_step, unit="step", dynamic_ncols=True, disable=hidden)
         self._bar = self._closing.enter_context(bar)
         if not bar.disable:
             self._closing.enter_context(logging_redirect_tqdm([logging.getLogger("rlft")]))
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._closing.close()
+        with self._dispensable():
+            self._closing.close()
 
     def note(self, metrics: dict[str, float]) -> None:
         self.health.observe(metrics)
@@ -73,15 +87,34 @@ class Reporter:
     def log(self, step: int, metrics: dict[str, float]) -> None:
         self._append("logging.jsonl", [{"step": step, **metrics}])
         for dashboard in self._dashboards:
-            dashboard(metrics, step)
+            with self._dispensable():
+                dashboard(metrics, step)
 
     def completions(self, step: int, records: Iterable[dict[str, Any]]) -> None:
         self._append("completions.jsonl", ({"step": step, **record} for record in records))
 
     def _append(self, name: str, records: Iterable[dict[str, Any]]) -> None:
-        if self.is_main:
-            with (self.folder / name).open("a", encoding="utf-8") as file:
-                file.writelines(json.dumps(_finite(record), default=str) + "\n" for record in records)
+        if not self.is_main:
+            return
+        path, lines = self.folder / name, "".join(json.dumps(_finite(each), default=str) + "\n" for each in records)
+        size = path.stat().st_size if path.exists() else 0
+        with self._dispensable():
+            try:
+                with path.open("a", encoding="utf-8") as file:
+                    file.write(lines)
+            except OSError:
+                os.truncate(path, size)  # half a line would spoil the next one
+                raise
+
+    @contextmanager
+    def _dispensable(self) -> Iterator[None]:
+        """A log is not worth the steps since the last checkpoint, and the disk may have room again by the next."""
+        try:
+            yield
+        except OSError as error:
+            if not self._has_warned:
+                logger.warning("Cannot write the logs in %s: %s. Training goes on without them.", self.folder, error)
+            self._has_warned = True
 
 
 def _finite(value: Any) -> Any:

@@ -1,43 +1,154 @@
-"""The folder that holds one run."""
+"""The folder that holds one run: who may write to it, and how checkpoints enter and leave it."""
 
+import fcntl
 import json
+import logging
+import os
 import re
+import shutil
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from datetime import datetime
 from importlib.metadata import distributions
 from pathlib import Path
 from typing import Any
 
-from rlft.arguments.output import OutputArguments
 from rlft.arguments.parsing import to_dict
 from rlft.arguments.rlhf import RLHFArguments
+from rlft.arguments.saved import ARGS, MANIFEST, Saved, checkpoints_in, runs_in
 from rlft.errors import UserError
 
+logger = logging.getLogger(__name__)
+
 PACKAGES = ("rlft", "torch", "transformers", "trl", "peft", "datasets", "triton", "liger_kernel", "vllm", "lmdeploy")
+LOGS = ("logging.jsonl", "completions.jsonl")
 
 
-def create_run_folder(args: OutputArguments) -> Path:
-    assert args.output_dir is not None
-    folder = Path(args.output_dir)
-    if args.add_version:
-        numbers = [int(match[1]) for path in folder.glob("v*") if (match := re.match(r"v(\d+)-", path.name))]
-        folder /= f"v{max(numbers, default=-1) + 1}-{datetime.now():%Y%m%d-%H%M%S}"
-    if (folder / "logging.jsonl").exists():
-        raise UserError(f"{folder} already holds a run. Choose another --output_dir, or use --add_version true.")
+@contextmanager
+def claimed_folder(args: RLHFArguments, source: Saved | None) -> Iterator[Path]:
+    """The run's folder, locked until the block or the process ends. A run resumed from output_dir stays in its own."""
+    folder = Path(str(args.output.output_dir))
+    in_place = source is not None and source.path.parent in {path.resolve() for path in (folder, *runs_in(folder))}
     try:
+        if source and in_place:
+            folder = folder if source.path.parent == folder.resolve() else folder / source.path.parent.name
+        elif args.output.add_version:
+            folder = _new_version(folder)
         folder.mkdir(parents=True, exist_ok=True)
+        lock = (folder / ".lock").open("a")
     except OSError as error:
-        raise UserError(
-            f"Cannot create the run's folder {folder}: {error.strerror}. Choose another --output_dir."
-        ) from error
-    return folder
+        raise UserError(f"Cannot write to {folder}: {error.strerror}. Choose another --output_dir.") from error
+    with lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise UserError(f"Another run is using {folder}. Stop it, or choose another --output_dir.") from None
+        except OSError as error:
+            logger.warning("Cannot lock %s (%s), so nothing keeps a second run out of it.", folder, error.strerror)
+        used = checkpoints_in(folder) or any((folder / name).exists() for name in LOGS)
+        if used and not in_place and args.checkpoint.resume_from_checkpoint != "auto":
+            raise UserError(
+                f"{folder} already holds a run. Go on with it by --resume_from_checkpoint auto, "
+                "or choose another --output_dir, or use --add_version true."
+            )
+        yield folder
+
+
+def _new_version(parent: Path) -> Path:
+    while True:
+        folder = parent / f"v{max(runs_in(parent).values(), default=-1) + 1}-{datetime.now():%Y%m%d-%H%M%S}"
+        with suppress(FileExistsError):  # another run took the name in the same second
+            folder.mkdir(parents=True)
+            return folder
+
+
+def rewind(folder: Path, step: int, evaluated: bool) -> None:
+    """Make the folder as it was at `step`. Later checkpoints are set aside, with a copy of the logs."""
+    for draft in folder.glob(".checkpoint-*.partial"):
+        shutil.rmtree(draft)
+    logs = [folder / name for name in LOGS if (folder / name).exists()]
+    if later := [path for saved_at, path in checkpoints_in(folder).items() if saved_at > step]:
+        aside = folder / f"superseded-{len(list(folder.glob('superseded-*')))}-{datetime.now():%Y%m%d-%H%M%S}"
+        aside.mkdir()
+        for log in logs:
+            shutil.copy(log, aside)
+        for path in reversed(later):
+            path.rename(aside / path.name)
+        logger.warning("The checkpoints after step %d are now in %s.", step, aside)
+    for log in logs:
+        kept = 0
+        with log.open("rb") as lines:
+            for line in lines:
+                match = re.match(rb'{"step": (\d+), "(eval_)?', line)
+                repeats = match and (int(match[1]) > step or (int(match[1]) == step and match[2] and not evaluated))
+                if repeats or not line.endswith(b"\n"):
+                    break
+                kept += len(line)
+        os.truncate(log, kept)
+
+
+@contextmanager
+def published(target: Path, draft: Path) -> Iterator[Path]:
+    """What the block writes to `draft` becomes `target` all at once, when it is on the disk, or else is removed."""
+    try:
+        draft.mkdir()
+        yield draft
+        for path in (*draft.rglob("*"), draft):
+            flush(path)
+        draft.rename(target)
+        flush(target.parent)
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
+
+
+def draft_of(checkpoint: Path) -> Path:
+    return checkpoint.with_name(f".{checkpoint.name}.partial")
+
+
+def flush(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def write_manifest(folder: Path, **facts: Any) -> None:
+    """The files' sizes tell a whole checkpoint from one that was copied in part."""
+    sizes = {path.name: path.stat().st_size for path in sorted(folder.glob("*.safetensors"))}
+    write_json(folder / MANIFEST, facts | {"files": sizes})
+
+
+def tidy(folder: Path, rewards: Mapping[int, float], limit: int | None) -> None:
+    """Point `last` and `best`, then delete what is over the limit. Without held-out rewards the newest is the best."""
+    if not (checkpoints := checkpoints_in(folder)):
+        return
+    last = max(checkpoints)
+    best = max(checkpoints.keys() & rewards, key=lambda step: (rewards[step], step), default=last)
+    for name, step in (("last", last), ("best", best)):
+        link = folder / f".{name}.partial"
+        link.unlink(missing_ok=True)
+        link.symlink_to(checkpoints[step].name)
+        if (folder / name).is_dir() and not (folder / name).is_symlink():  # a copy of the run has followed the link
+            shutil.rmtree(folder / name)
+        link.replace(folder / name)
+    flush(folder)
+    spare = [path for step, path in checkpoints.items() if step not in (last, best)]
+    for path in spare[: max(0, len(checkpoints) - limit)] if limit else ():
+        shutil.rmtree(path.rename(draft_of(path)))  # half a checkpoint never has a checkpoint's name
 
 
 def describe(args: RLHFArguments) -> dict[str, Any]:
     """What args.json holds. It is also a recipe for the same run."""
-    return to_dict(args) | {
-        "versions": {name: found.version for name in PACKAGES for found in distributions(name=name)}
-    }
+    versions = {name: found.version for name in PACKAGES for found in distributions(name=name)}
+    return to_dict(args) | {"resume_from_checkpoint": None, "versions": versions}
 
 
 def write_args(folder: Path, args: RLHFArguments) -> None:
-    (folder / "args.json").write_text(json.dumps(describe(args), indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
+    write_json(folder / ARGS, describe(args))
+
+
+def write_json(path: Path, content: Any) -> None:
+    draft = draft_of(path)
+    draft.write_text(json.dumps(content, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
+    draft.replace(path)

@@ -41,18 +41,20 @@ class Sampler:
     stopwatch: Stopwatch
     total_steps: int
     make_room: Callable[[], AbstractContextManager[None]]
+    samples_alone: bool  # see World.together
     stale: bool = True  # the policy has changed since the engine last took its weights
 
     def draw(self, prompts: Sequence[Prompt], group_size: int, stream: str, position: int, step: int) -> Draw:
         self.sync()
         with self.stopwatch.time("rollout"), self.make_room():
-            own = self.draw_own(prompts, group_size, stream, position, step)
+            work = partial(self.draw_own, prompts, group_size, stream, position, step)
+            own = self.world.together(work, self.samples_alone)
         return self.gather(own, prompts)
 
     def sync(self) -> None:
         if self.stale:
             with self.stopwatch.time("sync"):
-                self.engine.sync_weights()
+                self.world.together(self.engine.sync_weights)
             self.stale = False
 
     def draw_own(self, prompts: Sequence[Prompt], group_size: int, stream: str, position: int, step: int) -> Draw:
@@ -81,7 +83,7 @@ class Sampler:
 
     def verdicts(self, draw: Draw) -> list[Verdict]:
         with self.stopwatch.time("reward"):
-            return self.world.gather(draw.own_verdicts())
+            return self.world.gather(self.world.together(draw.own_verdicts, alone=True))
 
     def _judge(self, samples: list[Sample], step: int) -> list[Verdict]:
         scores = self.rewards.score(samples, step, self.total_steps)

@@ -66,7 +66,7 @@ class Schedule:
         return strategy != "no" and (step == 0 or self._due(step, strategy, self.args.evaluation.eval_steps))
 
     def saves(self, step: int) -> bool:
-        return self._due(step, self.args.output.save_strategy, self.args.output.save_steps)
+        return step > 0 and self._due(step, self.args.output.save_strategy, self.args.output.save_steps)
 
     def _due(self, step: int, strategy: str | None, interval: int | None) -> bool:
         if step == self.total_steps:

@@ -64,7 +64,7 @@ class Update:
         return weighted, self.objective.entropy_coef / max(kept, 1)
 
     def _learn(
-        self, entropy_weight: float, passes: list[list[Row]], checkpointing: bool
+        self, entropy_weight: float, passes: list[list[Row]], idle: list[list[Row]], checkpointing: bool
     ) -> list[tuple[list[Row], LossOutput]]:
         self.optimizer.zero_grad()
         learn = partial(
@@ -73,7 +73,10 @@ class Update:
             checkpointing=checkpointing,
             sums=self.optimizer.sums,
         )
-        return [(part, learn(part, partial(self._loss, part, entropy_weight))) for part in passes]
+        outputs = [(part, learn(part, partial(self._loss, part, entropy_weight))) for part in passes]
+        for part in idle:
+            learn(part, partial(self._loss, part, entropy_weight), loss_scale=0.0)
+        return outputs
 
     def _loss(self, rows: list[Row], entropy_weight: float, hidden: Tensor, head: Head, targets: Tensor) -> LossOutput:
         device = self.world.device

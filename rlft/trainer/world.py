@@ -1,32 +1,54 @@
 """The processes of a run, and what they exchange. With one process every exchange is the identity."""
 
-import os
-from collections.abc import Sequence
-from dataclasses import dataclass
+import itertools
+import traceback
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from datetime import timedelta
+from functools import cache
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from rlft.arguments.distributed import Layout
+from rlft.arguments.rlhf import RLHFArguments
+from rlft.errors import CollectiveError, RunError, UserError
 from rlft.rollout.ranks import gather_json
+from rlft.trainer.lifeline import lifeline
+from rlft.trainer.signals import Interrupted, Signals
 
 T = TypeVar("T")
+_JOINS = itertools.count()
 
 
 @dataclass(frozen=True)
 class World:
     device: torch.device
+    layout: Layout = Layout()
     rank: int = 0
     size: int = 1
+    host: dist.ProcessGroup | None = None  # for tensors on the CPU
+    signals: Signals = field(default_factory=Signals)
 
     @classmethod
-    def join(cls, device: torch.device) -> "World":
-        if int(os.environ.get("WORLD_SIZE", 1)) == 1:
-            return cls(device)
-        if not dist.is_initialized():
-            dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
-        return cls(device, dist.get_rank(), dist.get_world_size())
+    @contextmanager
+    def join(cls, device: torch.device, args: RLHFArguments) -> Iterator["World"]:
+        """A process group that the caller has set up is used, and left standing."""
+        size, timeout = args.batch.world_size, timedelta(seconds=args.distributed.ddp_timeout)
+        with ExitStack() as leaving:
+            if (size > 1 or args.layout.sharded) and not dist.is_initialized():
+                _start_group(device, size, timeout)
+                leaving.callback(lambda: dist.is_initialized() and dist.destroy_process_group())  # vLLM may be first
+            if size == 1:
+                yield cls(device, args.layout)
+                return
+            host = dist.new_group(backend="gloo", timeout=timeout)
+            leaving.callback(dist.destroy_process_group, host)
+            leaving.enter_context(lifeline(timeout))
+            yield cls(device, args.layout, dist.get_rank(), size, host)
 
     @property
     def is_main(self) -> bool:
@@ -39,15 +61,70 @@ class World:
     def sum(self, tensor: Tensor) -> Tensor:
         """Sum over ranks, in place."""
         if self.size > 1:
-            dist.all_reduce(tensor)
+            with _reaching_the_others():
+                dist.all_reduce(tensor, group=self.host if tensor.is_cpu else None)
         return tensor
 
     def gather(self, items: list[Any]) -> list[Any]:
         """Every rank's JSON-able items, joined in rank order."""
         if self.size == 1:
             return items
-        return [item for part in gather_json(items, device=self.device) for item in part]
+        with _reaching_the_others():
+            return [item for part in gather_json(items, self.host) for item in part]
 
-    def leave(self) -> None:
-        if self.size > 1:
-            dist.destroy_process_group()
+    def together(self, work: Callable[[], T], alone: bool = False, stoppable: bool = True) -> T:
+        """Call `work` on every rank. An error or a signal on one is raised on all, so that they can save together.
+
+        Work that is `alone` has no collective and harms no weights if it is broken off, which a signal then does.
+        """
+        failure: Exception | None = None
+        try:
+            result = self.signals.interruptible(work) if alone else work()
+        except Interrupted:
+            pass
+        except CollectiveError:
+            raise
+        except (RunError, UserError) as error:
+            failure = error
+        except Exception as error:
+            if not alone:  # the others may be waiting inside `work`
+                raise
+            traceback.print_exc()
+            failure = RunError(f"{type(error).__name__}: {error}")
+        reports = self.gather([(failure and (isinstance(failure, UserError), str(failure)), self.signals.received)])
+        if failure:
+            raise failure
+        for is_mistake, message in (report for report, _ in reports if report):
+            raise (UserError if is_mistake else RunError)(message)
+        if stoppable and (number := max(number for _, number in reports)):
+            raise Interrupted(number)
+        return result
+
+    def on_main(self, work: Callable[[], Any]) -> Any:
+        """The first rank's JSON-able result, or its error, on every rank."""
+        return self.gather(self.together(lambda: [work()] if self.is_main else [], stoppable=False))[0]
+
+
+def _start_group(device: torch.device, size: int, timeout: timedelta) -> None:
+    with _reaching_the_others():
+        store, rank, _ = _meet() if size > 1 else (dist.HashStore(), 0, 1)
+        # The store outlives a group, and still holds the addresses of an earlier run in this process.
+        store = dist.PrefixStore(f"rlft/{next(_JOINS)}", store)
+        backend = "nccl" if device.type == "cuda" else "gloo"
+        dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)
+
+
+@cache
+def _meet() -> tuple[dist.Store, int, int]:
+    return next(dist.rendezvous("env://"))
+
+
+@contextmanager
+def _reaching_the_others() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        raise CollectiveError(
+            f"Lost touch with the other ranks, or waited longer than --ddp_timeout: {str(error).splitlines()[0]}\n"
+            "Go on with --resume_from_checkpoint auto."
+        ) from error

@@ -9,6 +9,7 @@ from peft import PeftModel
 from torch.nn.attention import sdpa_kernel
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
+from rlft.errors import CollectiveError, RunError
 from rlft.model.attention import SDPA_KERNELS
 from rlft.model.memory import free_bytes
 from rlft.model.overrides import overridden
@@ -46,7 +47,12 @@ class EmbeddedEngine:
         with sdpa_kernel(SDPA_KERNELS):
             merged = live.merged()
             self.decoder_type = self._choose(merged, live)
-            completions = self._generate(self.decoder_type, merged, requests, sampling)
+            try:
+                completions = self._generate(self.decoder_type, merged, requests, sampling)
+            except RunError as error:
+                if not isinstance(error, CollectiveError):
+                    live.finish()  # the other ranks decode on, and only then learn of it
+                raise
             live.finish()
         return completions
 

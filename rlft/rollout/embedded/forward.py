@@ -16,7 +16,7 @@ from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 from transformers import PreTrainedModel
 
-from rlft.errors import RunError
+from rlft.errors import CollectiveError
 from rlft.model.lora import causal_lm, lora_layers
 from rlft.model.memory import free_bytes
 from rlft.model.overrides import Override
@@ -46,7 +46,7 @@ class Forward:
         embedding = self.model.get_input_embeddings().weight
         self.dtype, self.device = embedding.dtype, embedding.device
         if isinstance(embedding, DTensor):  # shards may be offloaded to the CPU; their mesh knows where they are used
-            self.device = torch.device(embedding.device_mesh.device_type)
+            self.device = torch.empty(0, device=embedding.device_mesh.device_type).device  # with its index
 
     def __call__(self, input_ids: Tensor, last: int = 1, **inputs: Any) -> Any:
         """The model's output, with logits for at least the `last` positions."""
@@ -116,7 +116,7 @@ class Forward:
             return self.model(input_ids=input_ids, **inputs)
         except torch.OutOfMemoryError as error:
             if self.sharded:  # the other ranks wait inside this pass, so it cannot be tried again
-                raise RunError(OUT_OF_MEMORY) from error
+                raise CollectiveError(OUT_OF_MEMORY) from error
             raise
 
     def _any_rank_busy(self, busy: bool) -> bool:

@@ -56,6 +56,9 @@ class RemoteEngine:
     def close(self) -> None:
         for server in self.servers:
             server.close()
+        if self.ranks:
+            dist.destroy_process_group(self.ranks)
+            self.ranks = None
 
     def _retrying(self, work: Callable[[], T], attempts: int = ATTEMPTS) -> T:
         try:

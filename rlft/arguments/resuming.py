@@ -1,0 +1,103 @@
+"""What checkpoints hold, which one a run goes on from, and which options may then change."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from rlft.arguments.batch import BatchPlan
+from rlft.arguments.fields import Group, option, options_of
+from rlft.arguments.parsing import to_dict
+from rlft.arguments.saved import Saved, checkpoints_in
+from rlft.errors import UserError
+
+# With another value, the saved weights, rollout, reference or random streams would mean something else.
+FIXED = """
+    rlhf_type model model_revision adapters quant_method quant_bits bnb_4bit_quant_type tuner_type lora_rank lora_alpha
+    use_rslora target_modules seed num_generations num_iterations temperature ref_model ref_adapters sync_ref_model
+    kl_in_reward
+""".split()  # noqa: SIM905
+PATHS = ("model", "adapters", "ref_model", "ref_adapters")
+BATCH = ("per_device_train_batch_size", "gradient_accumulation_steps", "steps_per_generation", "generation_batch_size")
+# Groups whose options never change what is learned.
+FREE_GROUPS = ("performance", "distributed", "engine", "evaluation", "output", "checkpoint")
+
+
+@dataclass(frozen=True, kw_only=True)
+class CheckpointArguments(Group):
+    """Checkpoints"""
+
+    resume_from_checkpoint: str | None = option(
+        None, "A checkpoint or a run to go on from, or `auto` for the newest in output_dir, if it has any."
+    )
+    save_total_limit: int | None = option(
+        None, "The most checkpoints to keep. The last and the best always stay. Default: all.", at_least=1
+    )
+    save_only_model: bool = option(False, "Save only the weights, which cannot be resumed, unless the run is stopped.")
+
+    def source(self, output_dir: str) -> Saved | None:
+        """The checkpoint to resume from. None starts afresh."""
+        if not self.resume_from_checkpoint:
+            return None
+        if self.resume_from_checkpoint == "auto":
+            return Saved.newest_in(Path(output_dir))
+        path = Path(self.resume_from_checkpoint).expanduser()
+        if not path.is_dir():
+            raise UserError(f"--resume_from_checkpoint {path}: there is no such folder. Give a checkpoint, or auto.")
+        return Saved.newest_in(path) or Saved.at(path)
+
+
+def step_shape(plan: BatchPlan, by_micro_batch: bool) -> dict[str, int]:
+    """The sizes that the gradient depends on."""
+    sizes = {"step_rows": plan.step_rows, "rollout_rows": plan.rollout_rows}
+    return sizes | ({"device_rows": plan.device_rows} if by_micro_batch else {})
+
+
+def fits(saved: Saved, shape: dict[str, int]) -> bool:
+    return all(shape.get(name, size) == size for name, size in saved.batch.items())
+
+
+def changes(saved: Saved, job: Group) -> dict[str, tuple[Any, Any]]:
+    """The options that bear on training and differ from the checkpoint's, each with its old and new value."""
+    now, changed = to_dict(job), {}
+    for name, declared in options_of(type(job)).items():
+        default = list(declared.default) if isinstance(declared.default, tuple) else declared.default
+        old, new = saved.options.get(name, default), now.get(name, default)
+        if old != new and not declared.spec.secret and set(declared.path).isdisjoint(FREE_GROUPS):
+            changed[name] = (old, new)
+    return changed
+
+
+def describe_change(name: str, old: Any, new: Any) -> str:
+    return f"--{name} is {new!r:.200}, and was {old!r:.200}"
+
+
+def conflicts(saved: Saved, job: Group, shape: dict[str, int]) -> Iterator[str]:
+    changed = changes(saved, job)
+    for name, (old, new) in changed.items():
+        if _is_conflict(name, old, new):
+            yield f"{describe_change(name, old, new)} in {saved.path}. It cannot change when resuming."
+    if not fits(saved, shape):
+        flags = "; ".join(describe_change(name, *changed[name]) for name in BATCH if name in changed)
+        yield (
+            f"{saved.path} takes steps of {saved.batch.get('step_rows')} completions from rollouts of "
+            f"{saved.batch.get('rollout_rows')}, and the batch cannot change when resuming: "
+            f"{flags or '--batch_devices differs'}."
+        )
+
+
+def resume_notices(saved: Saved, job: Group) -> Iterator[str]:
+    for name, (old, new) in changes(saved, job).items():
+        if name not in (*BATCH, "dry_run"):
+            yield f"{describe_change(name, old, new)} in the checkpoint. The new value applies."
+    if later := [path.name for step, path in checkpoints_in(saved.path.parent).items() if step > saved.step]:
+        yield f"Resuming from {saved.path.name}, and not from the later {', '.join(later)}."
+
+
+def _is_conflict(name: str, old: Any, new: Any) -> bool:
+    if name == "beta":  # it decides whether there is a reference
+        return bool(old) != bool(new)
+    if name in PATHS and old and new:  # a folder that is gone has moved, as to another machine
+        before = Path(str(old[0] if isinstance(old, list) else old))
+        return not before.is_absolute() or before.exists()
+    return name in FIXED

@@ -1,0 +1,113 @@
+"""Spread a model over the ranks with FSDP2, and reach the slices that each rank keeps."""
+
+from functools import cache, partial
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, OffloadPolicy, fully_shard
+from torch.distributed.tensor import DTensor
+
+from rlft.arguments.distributed import Layout
+from rlft.errors import UserError
+from rlft.model.layers import decoder_layers
+from rlft.model.lora import causal_lm
+
+
+def staging_device(layout: Layout, device: torch.device) -> torch.device:
+    """Where to load a model. Before `shard`, only the first rank reads its values, into host memory."""
+    if not layout.sharded:
+        return device
+    return torch.device("cpu" if dist.get_rank() == 0 else "meta")
+
+
+def shard(model: nn.Module, layout: Layout, device: torch.device) -> None:
+    """Hand the first rank's weights to all ranks a layer at a time, each keeping its slice.
+
+    The embedding and the head stay in the root, whose hooks then cover the fused loss.
+    """
+    lm, mesh = causal_lm(model), init_device_mesh(device.type, (dist.get_world_size(),))
+    for unit in [*reversed(decoder_layers(lm)), lm]:  # inner units first
+        weights = [parameter for parameter in unit.parameters() if not isinstance(parameter, DTensor)]
+        if len({weight.dtype for weight in weights if weight.requires_grad}) > 1 or not all(w.ndim for w in weights):
+            raise UserError(
+                f"FSDP2 cannot shard {type(unit).__name__}, which has scalar weights or trains weights of two "
+                "precisions. Try --torch_dtype float32 or --tuner_type lora, or drop --fsdp and --deepspeed."
+            )
+        _materialize(unit, device)
+        stock = type(unit)
+        sharded = fully_shard(
+            unit,
+            mesh=mesh,
+            reshard_after_forward=unit is not lm and not layout.stays_gathered,
+            mp_policy=MixedPrecisionPolicy(reduce_dtype=torch.float32, cast_forward_inputs=False),
+            offload_policy=CPUOffloadPolicy(pin_memory=device.type == "cuda") if layout.offload else OffloadPolicy(),
+        )
+        sharded.set_gradient_divide_factor(1.0)  # the rows' weights already hold the whole normaliser
+        sharded.set_force_sum_reduction_for_comms(True)
+        # FSDP2 swaps in a subclass. The fast paths and transformers itself know a module by these names.
+        for name in ("__name__", "__qualname__", "__module__"):
+            setattr(type(unit), name, getattr(stock, name))
+
+
+def _materialize(unit: nn.Module, device: torch.device) -> None:
+    """Put the first rank's values of all that is not yet sharded on `device`."""
+    broadcast = cache(partial(_broadcast, device))  # so tied weights stay tied
+    for module in unit.modules():
+        for name, tensor in [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)]:
+            if not isinstance(tensor, DTensor):
+                setattr(module, name, broadcast(tensor))
+
+
+def _broadcast(device: torch.device, tensor: Tensor) -> Tensor:
+    value = torch.empty(tensor.shape, dtype=tensor.dtype, device=device)
+    if dist.get_rank() == 0:
+        value.copy_(tensor.detach())
+    if dist.get_world_size() > 1:
+        dist.broadcast(value, 0)
+    return nn.Parameter(value, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else value
+
+
+def reshard(model: nn.Module) -> None:
+    """Drop what a pass without a backward leaves gathered: it would miss the next update."""
+    for module in model.modules():
+        if isinstance(module, FSDPModule):
+            module.reshard()
+
+
+def local(tensor: Tensor) -> Tensor:
+    """The values that this rank keeps, sharing their memory."""
+    with torch.no_grad():
+        return (tensor.to_local() if isinstance(tensor, DTensor) else tensor).detach()
+
+
+def local_rows(parameter: Tensor) -> slice:
+    """Where `local(parameter)` lies in the whole."""
+    if not isinstance(parameter, DTensor):
+        return slice(None)
+    rows, mesh = parameter.shape[0], parameter.device_mesh
+    start = min(rows, -(-rows // mesh.size()) * mesh.get_local_rank())
+    return slice(start, start + len(local(parameter)))
+
+
+def sharded_like(parameter: Tensor, values: Tensor) -> Tensor:
+    """Join each rank's `values`, which have the shape of its `local(parameter)`."""
+    if not isinstance(parameter, DTensor):
+        return values
+    mesh, placements = parameter.device_mesh, parameter.placements
+    return DTensor.from_local(values, mesh, placements, shape=parameter.shape, stride=parameter.stride())
+
+
+def gathered_bytes(model: nn.Module, layout: Layout) -> int:
+    """What FSDP2 adds to a pass: the root and two layers, each with its gather and gradient buffers."""
+    if not layout.sharded:
+        return 0
+
+    def cost(module: nn.Module) -> int:
+        return sum(p.numel() * (2 * p.itemsize + (p.itemsize + 8) * p.requires_grad) for p in module.parameters())
+
+    lm = causal_lm(model)
+    layers = [cost(layer) for layer in decoder_layers(lm)]
+    kept = sum(p.numel() * p.itemsize for p in lm.parameters()) if layout.stays_gathered else 0
+    return max(0, cost(lm) - sum(layers)) + 2 * max(layers, default=0) + kept

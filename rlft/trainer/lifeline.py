@@ -1,0 +1,60 @@
+"""End this process when another rank or the launcher is gone. A rank that waits on its GPU would never notice."""
+
+import os
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+
+BEAT_SECONDS = 0.5
+GRACE_SECONDS = 15  # for the ranks that share an error to report it themselves
+# A dead process closes its sockets at once. This is for a machine that vanishes or freezes.
+SILENCE = timedelta(minutes=5)
+
+
+@contextmanager
+def lifeline(timeout: timedelta) -> Iterator[None]:
+    """All ranks enter together, and each waits at the end until the others have left too."""
+    group = dist.new_group(backend="gloo", timeout=min(timeout, SILENCE))
+    left, failed = threading.Event(), threading.Event()
+    # torchrun gives each rank a session of its own, so nothing else ends them if it is killed.
+    launcher = os.getppid() if "TORCHELASTIC_RUN_ID" in os.environ else None
+    thread = threading.Thread(target=_watch, args=(group, launcher, left, failed), daemon=True)
+    thread.start()
+    try:
+        yield
+    except BaseException:
+        failed.set()
+        raise
+    finally:
+        left.set()
+        thread.join()
+        dist.destroy_process_group(group)
+
+
+def _watch(group: dist.ProcessGroup, launcher: int | None, left: threading.Event, failed: threading.Event) -> None:
+    healthy_at, problem = time.monotonic(), "another rank failed"
+    while time.monotonic() < healthy_at + GRACE_SECONDS:
+        if launcher not in (None, os.getppid()):
+            problem = "its launcher is gone"
+            break
+        counts = torch.tensor([left.is_set(), failed.is_set()], dtype=torch.long)
+        try:
+            dist.all_reduce(counts, group=group)
+        except RuntimeError:
+            problem = "another rank died or stopped answering"
+            break
+        if counts[0] == group.size():
+            return
+        if not counts[1]:
+            healthy_at = time.monotonic()
+        left.wait(BEAT_SECONDS)
+    if not left.is_set():
+        message = f"Error: rank {group.rank()} stops, because {problem}. Go on with --resume_from_checkpoint auto.\n"
+        with suppress(OSError):
+            os.write(2, message.encode())
+        os._exit(1)

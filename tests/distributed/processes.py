@@ -1,0 +1,75 @@
+"""Real processes that start in milliseconds, because they are forked from one that has imported everything."""
+
+import multiprocessing
+import os
+import socket
+import sys
+import time
+from contextlib import closing, contextmanager
+from pathlib import Path
+
+from transformers.utils.logging import disable_progress_bar
+
+import rlft
+
+CONTEXT = multiprocessing.get_context("forkserver")
+CONTEXT.set_forkserver_preload(["tests.distributed.preload"])
+DEADLINE = 200
+
+
+def free_port():
+    with closing(socket.create_server(("127.0.0.1", 0))) as listener:
+        return listener.getsockname()[1]
+
+
+def _enter(variables, log, function, arguments):
+    os.environ.update(variables)
+    with Path(log).open("a") as file:
+        for stream in (sys.stdout, sys.stderr):
+            os.dup2(file.fileno(), stream.fileno())
+    disable_progress_bar()
+    function(*arguments)
+
+
+@contextmanager
+def started(ranks, log, function, *arguments):
+    """Call `function` in each of `ranks` processes, with the variables that torchrun sets."""
+    shared = {"WORLD_SIZE": str(ranks), "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
+    variables = [shared | {"RANK": str(rank), "LOCAL_RANK": str(rank)} for rank in range(ranks)] if ranks > 1 else [{}]
+    processes = [CONTEXT.Process(target=_enter, args=(own, log, function, arguments)) for own in variables]
+    try:
+        for process in processes:
+            process.start()
+        yield processes
+    finally:
+        for process in filter(lambda process: process.pid, processes):
+            process.kill()
+            process.join()
+
+
+def statuses(processes, seconds=DEADLINE):
+    """None for one that is still running."""
+    deadline = time.monotonic() + seconds
+    for process in processes:
+        process.join(max(0, deadline - time.monotonic()))
+    return [process.exitcode for process in processes]
+
+
+def run(ranks, folder, function, *arguments, status=0):
+    """Returns what the processes printed."""
+    log = Path(folder, f"output-{time.monotonic_ns()}.txt")
+    with started(ranks, log, function, *arguments) as processes:
+        assert statuses(processes) == [status] * ranks, log.read_text()
+    return log.read_text()
+
+
+def train(*jobs):
+    for job in jobs:
+        rlft.rlhf(**job)
+
+
+def wait_for(condition, seconds=DEADLINE):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "timed out"
+        time.sleep(0.02)
