@@ -3,10 +3,11 @@
 import hashlib
 import importlib.util
 import logging
+import pkgutil
 import sys
 import sysconfig
 import traceback
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from importlib.abc import Loader, MetaPathFinder
 from importlib.machinery import ModuleSpec, SourceFileLoader
@@ -14,11 +15,12 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from rlft.arguments.values import did_you_mean
 from rlft.errors import UserError
 
 
 def load_plugins(paths: Iterable[str]) -> None:
-    """Import each file, once per process. Plugins register rewards and objectives as they load."""
+    """Import each file, once per process. Plugins register rewards, objectives and tools as they load."""
     for path in paths:
         load_file(path)
 
@@ -41,6 +43,31 @@ def load_file(path: str) -> ModuleType:
             del sys.modules[name]
             raise
     return sys.modules[name]
+
+
+def find_named(entry: str | Callable, registry: Mapping[str, Any], kind: str) -> Any:
+    """The function or class that an entry of an option such as --reward_funcs stands for."""
+    if callable(entry):
+        return entry
+    if entry in registry:
+        return registry[entry]
+    path, _, attribute = entry.rpartition(":")
+    if path.endswith(".py"):
+        module = load_file(path)
+        if not hasattr(module, attribute):
+            raise UserError(f"{path} defines no {attribute!r}.{did_you_mean(attribute, vars(module))}")
+        found = getattr(module, attribute)
+    elif ("." in entry or path) and not entry.endswith(".py"):
+        with importing(f"the {kind} {entry}", Path.cwd()):
+            found = pkgutil.resolve_name(entry)
+    else:
+        raise UserError(
+            f"Unknown {kind} {entry!r}.{did_you_mean(entry, registry)} Known: {', '.join(registry) or 'none'}. "
+            "Give your own as file.py:name or module.name, or register it in --external_plugins."
+        )
+    if not callable(found):
+        raise UserError(f"The {kind} {entry} is a {type(found).__name__}, not a function or a class.")
+    return found
 
 
 @contextmanager
@@ -88,10 +115,12 @@ class _SwiftFinder(MetaPathFinder, Loader):
         return ModuleSpec(name, self, is_package=True) if name.partition(".")[0] == "swift" else None
 
     def exec_module(self, module: ModuleType) -> None:
+        from rlft import turns
         from rlft.rewards import builtin, orm
 
         vars(module).update(
-            {name: {} for name in ("rm_plugins", "multi_turns", "envs", "context_managers", "prms")},
+            {name: {} for name in ("rm_plugins", "context_managers", "prms")},
+            **{name: getattr(turns, name) for name in turns.__all__},
             ORM=orm.ORM,
             AsyncORM=orm.AsyncORM,
             orms=orm.orms,

@@ -4,6 +4,7 @@ import logging
 import math
 import os
 import re
+import threading
 from collections.abc import Callable, Sequence
 from decimal import Decimal
 from typing import Any, NamedTuple
@@ -119,13 +120,15 @@ class AnswerChecker:
         self._max_workers = max_workers or max(1, min(8, per_rank))
         self._seconds = seconds
         self._workers: list[Worker] = []
+        self._in_use = threading.Lock()  # schedulers call from many threads
         self.given_up: list[int] = []  # completions of the last call that scored 0 because their check was stopped
 
     def __call__(self, completions: Sequence[str], golds: Sequence[Any]) -> list[float | None]:
         answers = map(final_answer, completions)
         pairs = [[(gold, given) for gold in gold_answers(cell)] for given, cell in zip(answers, golds, strict=True)]
         verdicts = {pair: quick_verdict(*pair) for options in pairs for pair in options}
-        self._verify([pair for pair, verdict in verdicts.items() if verdict is None], verdicts)
+        with self._in_use:
+            self._verify([pair for pair, verdict in verdicts.items() if verdict is None], verdicts)
         self.given_up = [i for i, options in enumerate(pairs) if any(verdicts[pair] is None for pair in options)]
         return [float(any(verdicts[pair] for pair in options)) if options else None for options in pairs]
 
@@ -145,5 +148,5 @@ class AnswerChecker:
             future.result()
 
     def close(self) -> None:
-        for worker in self._workers:
-            worker.close()
+        while self._workers:
+            self._workers.pop().close()

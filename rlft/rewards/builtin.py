@@ -5,11 +5,13 @@ import re
 from collections.abc import Callable
 from typing import Any
 
+from rlft.arguments.turns import GYM_REWARD
 from rlft.rewards.answers import CHECK_SECONDS, AnswerChecker
 from rlft.rewards.judge import Judge
 from rlft.rewards.orm import ORM, orms
 
 TurnIds = list[list[int]]  # a completion's token ids, turn by turn
+_PLUGINS_CHECKER = AnswerChecker()  # an environment may build an Accuracy for every trajectory
 
 
 def _length(turns: TurnIds) -> int:
@@ -22,7 +24,7 @@ class Accuracy(ORM):
     def __init__(self, args: Any = None) -> None:
         super().__init__(args)
         seconds = min(CHECK_SECONDS, getattr(args, "reward_timeout", CHECK_SECONDS))
-        self._checker = AnswerChecker(getattr(args, "reward_workers", None), seconds)
+        self._checker = AnswerChecker(getattr(args, "reward_workers", None), seconds) if args else _PLUGINS_CHECKER
 
     def __call__(
         self, completions: list[str], solution: list[Any], report: Callable | None = None, **kwargs: Any
@@ -91,6 +93,16 @@ class SoftOverlong(ORM):
         return [min(0.0, (free - _length(turns)) / ramp) for turns in response_token_ids]
 
 
+class GymReward(ORM):
+    """The sum of an environment's rewards over a trajectory."""
+
+    def __call__(self, completions: list[str], rollout_infos: list[dict], report: Callable, **kwargs: Any) -> list:
+        scores = [infos.get("total_reward") for infos in rollout_infos]
+        played = [i for i, infos in enumerate(rollout_infos) if infos]  # a dry run's made-up replies have no infos
+        report("had no total_reward in rollout_infos, and got no score", [i for i in played if scores[i] is None])
+        return scores
+
+
 BUILT_IN: dict[str, type] = {
     "accuracy": Accuracy,
     "format": Format,
@@ -98,5 +110,6 @@ BUILT_IN: dict[str, type] = {
     "repetition": Repetition,
     "soft_overlong": SoftOverlong,
     "judge": Judge,
+    GYM_REWARD: GymReward,
 }
 orms.update(BUILT_IN)

@@ -3,18 +3,13 @@
 import asyncio
 import inspect
 import math
-import pkgutil
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
-from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
-from rlft.arguments.values import did_you_mean
 from rlft.data.layouts import is_conversational
-from rlft.errors import UserError
-from rlft.plugins import importing, load_file, load_plugins
+from rlft.plugins import find_named, load_plugins
 from rlft.rewards.builtin import BUILT_IN
 from rlft.rewards.orm import ORM, orms
 from rlft.rewards.runners import Failed
@@ -24,32 +19,8 @@ from rlft.rewards.sample import Sample
 PROVIDED = (
     *("messages", "response_token_ids", "finish_reason", "is_truncated", "prompt_id", "request_id", "rollout_infos"),
     *("prompts", "completions", "completion_ids", "trainer_state", "log_metric", "log_extra"),
+    "trajectory_inputs",
 )
-
-
-def find_reward(entry: str | Callable) -> Any:
-    """The function or class that an entry of --reward_funcs stands for."""
-    if callable(entry):
-        return entry
-    if entry in orms:
-        return orms[entry]
-    path, _, attribute = entry.rpartition(":")
-    if path.endswith(".py"):
-        module = load_file(path)
-        if not hasattr(module, attribute):
-            raise UserError(f"{path} defines no {attribute!r}.{did_you_mean(attribute, vars(module))}")
-        found = getattr(module, attribute)
-    elif ("." in entry or path) and not entry.endswith(".py"):
-        with importing(f"the reward {entry}", Path.cwd()):
-            found = pkgutil.resolve_name(entry)
-    else:
-        raise UserError(
-            f"Unknown reward {entry!r}.{did_you_mean(entry, orms)} Known: {', '.join(orms)}. "
-            "Give your own function as file.py:name or module.name, or register it in --external_plugins."
-        )
-    if not callable(found):
-        raise UserError(f"The reward {entry} is a {type(found).__name__}, not a function or a class.")
-    return found
 
 
 @dataclass(frozen=True)
@@ -130,7 +101,7 @@ class Caller:
     def named(cls, entry: str, signature: Signature, options: SimpleNamespace) -> "Caller":
         """Find the reward again in a worker."""
         load_plugins(options.external_plugins)
-        target = find_reward(entry)
+        target = find_named(entry, orms, "reward")
         return cls(target, signature, options, target in BUILT_IN.values())
 
     def __call__(self, batch: Batch) -> Result:
@@ -180,22 +151,27 @@ def _arguments(batch: Batch, swift_style: bool, result: Result) -> dict[str, Any
     samples = batch.samples
     texts = [opening * swift_style + sample.text for opening, sample in zip(batch.openings, samples, strict=True)]
     prompts: list[Any] = [[dict(message) for message in sample.prompt.messages] for sample in samples]
-    replies: list[Any] = [[{"role": "assistant", "content": text}] for text in texts]
+    replies: list[Any] = [_replies(sample, text) for sample, text in zip(samples, texts, strict=True)]
     messages = [prompt + reply for prompt, reply in zip(prompts, replies, strict=True)]
     for i, sample in enumerate(samples):
         if prompts[i] and not is_conversational(sample.prompt.columns):
             prompts[i] = ChatText.of(prompts[i][-1]["content"], prompts[i])
             replies[i] = ChatText.of(texts[i], replies[i])
     columns = dict.fromkeys([*batch.columns, *(name for sample in samples for name in sample.prompt.columns)])
+    ids = [f"{batch.step}/{sample.prompt.source}/{i}" for i, sample in enumerate(samples)]
+    rows = (
+        s.prompt.columns | {"messages": m, "rollout_infos": s.infos} for s, m in zip(samples, messages, strict=True)
+    )
     return {
         **{name: [sample.prompt.columns.get(name) for sample in samples] for name in columns},
         "messages": messages,
-        "response_token_ids": [[list(sample.token_ids)] for sample in samples],
+        "response_token_ids": [[list(turn) for turn in s.reply_ids or [s.token_ids]] for s in samples],
         "finish_reason": [sample.finish_reason for sample in samples],
         "is_truncated": [sample.finish_reason == "length" for sample in samples],
         "prompt_id": [sample.prompt.source for sample in samples],
-        "request_id": [f"{batch.step}/{sample.prompt.source}/{i}" for i, sample in enumerate(samples)],
-        "rollout_infos": [{} for _ in samples],
+        "request_id": ids,
+        "rollout_infos": [dict(sample.infos) for sample in samples],
+        **({"trajectory_inputs": {i: [row] for i, row in zip(ids, rows, strict=True)}} if samples[0].replies else {}),
         "prompts": prompts,
         "completions": texts if swift_style else replies,
         "completion_ids": [list(sample.token_ids) for sample in samples],
@@ -203,6 +179,11 @@ def _arguments(batch: Batch, swift_style: bool, result: Result) -> dict[str, Any
         "log_metric": lambda name, value: result.metrics.append((str(name), float(value))),
         "log_extra": lambda column, values: result.extras.update({str(column): [_loggable(v) for v in values]}),
     }
+
+
+def _replies(sample: Sample, text: str) -> list[dict]:
+    *earlier, last = sample.replies or [{"role": "assistant"}]
+    return [*map(dict, earlier), last | {"content": text}]
 
 
 def _loggable(value: Any) -> Any:

@@ -20,9 +20,9 @@ from rlft.arguments.values import did_you_mean
 from rlft.data.layouts import REFERENCE_COLUMNS
 from rlft.data.prompts import PromptSet
 from rlft.errors import RunError, UserError
-from rlft.plugins import load_plugins
-from rlft.rewards.builtin import BUILT_IN, Accuracy
-from rlft.rewards.calling import PROVIDED, Batch, Caller, Result, Signature, constructor_parameters, find_reward
+from rlft.plugins import find_named, load_plugins
+from rlft.rewards.builtin import BUILT_IN, Accuracy, GymReward
+from rlft.rewards.calling import PROVIDED, Batch, Caller, Result, Signature, constructor_parameters
 from rlft.rewards.judge import Judge
 from rlft.rewards.orm import orms
 from rlft.rewards.runners import Failed, InProcess, Stuck, Worker, in_background
@@ -152,7 +152,7 @@ class Rewards:
         self.extras: list[dict[str, Any]] = []  # per sample of the last `score`: what rewards gave to log_extra
         load_plugins(reward.external_plugins)
         options = _flat_options(args, tokenizer)
-        for entry, target in [(entry, find_reward(entry)) for entry in reward.reward_funcs]:
+        for entry, target in [(entry, find_named(entry, orms, "reward")) for entry in reward.reward_funcs]:
             is_ours = any(target is ours for ours in BUILT_IN.values())
             self._rewards.append(_Reward(_name(entry), target, options, isinstance(entry, str), is_ours))
         for name in reward.reward_model:
@@ -160,6 +160,7 @@ class Rewards:
 
             model = RewardModel(name, device, args.model.trust_remote_code, getattr(args, "dry_run", False))
             self._rewards.append(_Reward(name, model, options, by_name=False, is_ours=True))
+        self._rewards.sort(key=lambda each: each.target is GymReward)  # last, where ms-swift has its weight
         names = [each.name for each in self._rewards]
         self.names = [f"{name}_{i + 1}" if name in names[:i] else name for i, name in enumerate(names)]
         self.weights = list(reward.reward_weights) or [1.0] * len(names)

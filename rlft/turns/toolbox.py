@@ -1,0 +1,219 @@
+"""Answers a reply's tool calls. What the model wrote is only ever parsed, and passed to a declared function as data."""
+
+import inspect
+import json
+import queue
+import re
+import threading
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from rlft.arguments.data import DataArguments
+from rlft.arguments.turns import TurnArguments
+from rlft.data.layouts import BadRow, Message
+from rlft.errors import RunError, UserError
+from rlft.plugins import find_named, load_plugins
+from rlft.rewards.runners import Failed, Stuck, Worker, in_background
+from rlft.turns.episode import TOOL_COUNTS, Episode
+from rlft.turns.seams import Seams
+from rlft.turns.waiting import TimedOut, Waiter
+
+# Tools by the names that --tools uses. Plugins add theirs.
+tools: dict[str, Callable] = {}
+
+MAX_CALLS = 32  # in one reply
+_QUEUE_SECONDS = 0.25  # that a call waits for a free process before it starts another
+
+
+def find_tools(entries: Sequence[str | Callable]) -> dict[str, Callable]:
+    """By the names that the model sees."""
+    found: dict[str, Callable] = {}
+    for entry in entries:
+        function = find_named(entry, tools, "tool")
+        name = entry if isinstance(entry, str) and entry in tools else getattr(function, "__name__", repr(function))
+        if found.setdefault(name, function) is not function:
+            raise UserError(f"--tools has two functions named {name}. Rename one.")
+    return found
+
+
+def with_tools(data: DataArguments, entries: Sequence[str | Callable]) -> DataArguments:
+    """The options with which the chat template describes these tools in every prompt."""
+    from transformers.utils import get_json_schema  # which a tool's process does without
+
+    schemas = []
+    for name, function in find_tools(entries).items():
+        try:
+            schemas.append(get_json_schema(function))
+        except Exception as error:
+            raise UserError(
+                f"Cannot describe the tool {name} to the model: {error}. "
+                "It needs type hints, and a docstring that lists its parameters under `Args:`."
+            ) from None
+        schemas[-1]["function"]["name"] = name
+    return replace(data, chat_template_kwargs=(data.chat_template_kwargs or {}) | {"tools": schemas})
+
+
+class Toolbox:
+    def __init__(self, args: TurnArguments, plugins: Sequence[str], seams: Seams) -> None:
+        self._functions, self._schemas = find_tools(args.tools), seams.template.variables["tools"]
+        self._seconds, self._seams = args.tool_timeout, seams
+        self._check_template()
+        named = [entry for entry in args.tools if isinstance(entry, str) and args.tool_workers]
+        self._isolated = {name for name, tool in find_tools(named).items() if not inspect.iscoroutinefunction(tool)}
+        self._pool = _Pool(args.tool_workers, named, plugins) if self._isolated else None
+        self._waiter = Waiter()
+
+    def start(self, episode: Episode) -> None:
+        episode.infos |= dict.fromkeys(TOOL_COUNTS, 0)
+
+    def respond(self, episode: Episode, is_last: bool) -> bool:
+        if episode.completion.finish_reason == "length":
+            return False
+        reply, calls = self._parse(episode)
+        if calls:
+            episode.messages[-1] = reply
+        if not calls or is_last:
+            return False
+        answers = [in_background(self._answer, call, place) for place, call in enumerate(calls)]
+        results = [answer.result() for answer in answers]
+        episode.infos["tool_calls"] += len(results)
+        episode.infos["tool_failures"] += sum(failed for _, failed in results)
+        pairs = zip(calls, results, strict=True)
+        episode.add_messages([{"role": "tool", "name": call["name"], "content": text} for call, (text, _) in pairs])
+        return True
+
+    def end(self, episode: Episode) -> None:
+        """Tools keep nothing for a trajectory."""
+
+    def close(self) -> None:
+        self._waiter.close()
+        if self._pool:
+            self._pool.close()
+
+    def _parse(self, episode: Episode) -> tuple[Message, list[dict]]:
+        """A reply that the parser refuses is a call without a name, so that the model hears of its mistake."""
+        context, text = episode.token_ids[: episode.spans[-1].start], episode.completion.token_ids
+        try:
+            reply = self._seams.tokenizer.parse_response(text, prefix=context, tools=self._schemas)
+            calls = [call.get("function", call) for call in reply.get("tool_calls") or ()][: MAX_CALLS + 1]
+            calls = [{"name": _plain_name(call["name"]), "arguments": call.get("arguments") or {}} for call in calls]
+        except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
+            reply, calls = {"content": episode.text}, [{"name": "", "arguments": {}}]
+        written = [{"type": "function", "function": call} for call in calls]
+        return reply | {"role": "assistant", "content": reply.get("content") or "", "tool_calls": written}, calls
+
+    def _answer(self, call: dict, place: int) -> tuple[str, bool]:
+        """What the model reads, and whether the call failed."""
+        name, arguments = call["name"], call["arguments"]
+        if not name or not isinstance(arguments, dict):
+            return "Error: the tool call is malformed.", True
+        if name not in self._functions:
+            return f"Error: there is no such tool. The tools are: {', '.join(self._functions)}.", True
+        if place >= MAX_CALLS:
+            return f"Error: only the first {MAX_CALLS} calls of a reply are run.", True
+        try:
+            if self._pool and name in self._isolated:
+                return self._pool.call((name, arguments), self._seconds)
+            return _result(self._waiter.call(partial(self._functions[name], **arguments), self._seconds))
+        except (TimedOut, Stuck):
+            return f"Error: {name} timed out after {self._seconds:g} s.", True
+        except Failed as failure:
+            return f"Error: {name} {failure.problem}.", True
+        except RunError:
+            raise
+        except (Exception, SystemExit) as error:
+            return _failure(error)
+
+    def _check_template(self) -> None:
+        tokenizer, name = self._seams.tokenizer, next(iter(self._functions))
+        reply = {"tool_calls": [{"function": {"name": name}}]}
+        try:
+            seam = self._seams.between(reply, False, [{"role": "tool", "name": name, "content": "1729"}], {})
+            if "1729" not in self._seams.decode(seam):
+                raise BadRow("the model's chat template leaves tool results out")
+        except BadRow as error:
+            raise UserError(
+                f"--tools cannot be used: {error}. Choose a model that was made to call tools, such as Qwen3, "
+                "or read the calls yourself in a --multi_turn_scheduler."
+            ) from None
+        if getattr(tokenizer, "response_template", None) is None:
+            from trl.chat_template_utils import add_response_schema
+
+            try:
+                add_response_schema(tokenizer)
+            except ValueError:
+                raise UserError(
+                    "--tools cannot parse this model's calls: its tokenizer has no response_template, and TRL does "
+                    "not know its chat template. Add one to tokenizer_config.json, or use a --multi_turn_scheduler."
+                ) from None
+
+
+class _Pool:
+    """Processes, which can be killed when a call runs too long. Quick tools never need a second one."""
+
+    def __init__(self, size: int, *recipe: Any) -> None:
+        self._recipe, self._spare = recipe, threading.Semaphore(size - 1)
+        self._workers: list[Worker] = []
+        self._idle: queue.SimpleQueue[Worker] = queue.SimpleQueue()
+        self._idle.put(first := self._start())
+        try:
+            first.wait_until_ready()
+        except Failed as failure:
+            raise UserError(f"The tools' process cannot start: it {failure.problem}.") from None
+
+    def call(self, payload: Any, seconds: float) -> Any:
+        try:
+            worker = self._idle.get(timeout=_QUEUE_SECONDS)
+        except queue.Empty:
+            worker = self._start() if self._spare.acquire(blocking=False) else self._idle.get()
+        try:
+            try:
+                worker.wait_until_ready()
+            except Failed as failure:  # no fault of the model's
+                raise RunError(f"The tools' process cannot start: it {failure.problem}.") from None
+            return worker.call(payload, seconds)
+        finally:
+            self._idle.put(worker)
+
+    def close(self) -> None:
+        for worker in self._workers:
+            worker.close()
+
+    def _start(self) -> Worker:
+        self._workers.append(worker := Worker(_load, *self._recipe))
+        return worker
+
+
+def _load(entries: Sequence[str], plugins: Sequence[str]) -> Callable:
+    """The worker's side of the pool."""
+    load_plugins(plugins)
+    functions = find_tools(entries)
+
+    def call(payload: tuple[str, dict]) -> tuple[str, bool]:
+        try:
+            return _result(functions[payload[0]](**payload[1]))
+        except (Exception, SystemExit) as error:
+            return _failure(error)
+
+    return call
+
+
+def _plain_name(name: str) -> str:
+    """Some templates repeat a call's name beside its result, where it must not act as markup."""
+    return re.sub(r"[^\w./-]", "_", name[:256])
+
+
+def _result(value: Any) -> tuple[str, bool]:
+    is_json = isinstance(value, dict | list | tuple)
+    return _encodable(json.dumps(value, ensure_ascii=False, default=str) if is_json else str(value)), False
+
+
+def _failure(error: BaseException) -> tuple[str, bool]:
+    return _encodable(f"Error: {type(error).__name__}: {error}"), True
+
+
+def _encodable(text: str) -> str:
+    """JSON lets a model write half of a surrogate pair, which a tool may echo and no tokenizer takes."""
+    return text.encode(errors="replace").decode()
