@@ -12,7 +12,7 @@ SYNC = {"sync_ref_model": (True,)}
 class GRPOArguments(Group):
     """GRPO"""
 
-    num_generations: int = option(8, "Completions per prompt.", at_least=2)
+    num_generations: int = option(8, "Completions per prompt. In gkd the default is 1.", at_least=1)
     steps_per_generation: int | None = option(
         None, "Micro-batches sampled at once. Default: gradient_accumulation_steps.", at_least=1
     )

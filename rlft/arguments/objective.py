@@ -76,7 +76,11 @@ class ObjectiveArguments(Group):
         2.0, "vespo's decay for negative advantages.", at_least=1e-4, only_if=_ReadBy("vespo_lambda_neg")
     )
 
-    beta: float = option(0.04, "Weight of the KL term; 0 needs no reference model.", at_least=0)
+    beta: float = option(
+        0.04,
+        "Weight of the KL term; 0 needs no reference model. In gkd, 0 is the forward KL, 1 the reverse; default 0.5.",
+        at_least=0,
+    )
     use_bias_correction_kl: bool = option(False, "Weight each token's KL term by its importance ratio.")
     kl_in_reward: bool | None = option(
         None, "Take the KL term off the reward instead of adding it to the loss. Default: unless the estimator is grpo."

@@ -15,9 +15,9 @@ from rlft.errors import UserError
 FIXED = """
     rlhf_type model model_revision adapters quant_method quant_bits bnb_4bit_quant_type tuner_type lora_rank lora_alpha
     use_rslora target_modules seed num_generations num_iterations temperature ref_model ref_adapters sync_ref_model
-    kl_in_reward
+    kl_in_reward teacher_model teacher_model_revision teacher_adapters teacher_kl_coef
 """.split()  # noqa: SIM905
-PATHS = ("model", "adapters", "ref_model", "ref_adapters")
+PATHS = ("model", "adapters", "ref_model", "ref_adapters", "teacher_model", "teacher_adapters")
 BATCH = ("per_device_train_batch_size", "gradient_accumulation_steps", "steps_per_generation", "generation_batch_size")
 # Groups whose options never change what is learned.
 FREE_GROUPS = ("performance", "distributed", "engine", "evaluation", "output", "checkpoint")

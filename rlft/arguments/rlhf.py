@@ -4,10 +4,11 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import PurePath
-from typing import Self
+from typing import Any, Self
 
 from rlft.arguments.batch import BatchPlan, batch_problems, plan_batch
 from rlft.arguments.data import DataArguments
+from rlft.arguments.distillation import GKD_DEFAULTS, DistillationArguments, method_problems
 from rlft.arguments.distributed import DistributedArguments, Layout
 from rlft.arguments.engine import EngineArguments
 from rlft.arguments.fields import Group, option
@@ -26,8 +27,8 @@ from rlft.arguments.world import world_size
 from rlft.errors import UserError
 from rlft.objectives import OBJECTIVES
 
-RLHF_TYPES = ("grpo",)
-OTHER_SWIFT_TYPES = ("dpo", "orpo", "simpo", "kto", "cpo", "rm", "ppo", "gkd")
+RLHF_TYPES = ("grpo", "gkd")
+OTHER_SWIFT_TYPES = ("dpo", "orpo", "simpo", "kto", "cpo", "rm", "ppo")
 LEARNING_RATES = {"lora": 1e-4, "full": 1e-5}
 
 
@@ -49,10 +50,24 @@ class RLHFArguments(Group):
     grpo: GRPOArguments
     sampling: SamplingArguments
     objective: ObjectiveArguments
+    distillation: DistillationArguments
     engine: EngineArguments
     evaluation: EvaluationArguments
     output: OutputArguments
     checkpoint: CheckpointArguments
+
+    @classmethod
+    def recovered(cls, written: dict[str, Any]) -> dict[str, Any]:
+        return GKD_DEFAULTS | written if written.get("rlhf_type") == "gkd" else written
+
+    @property
+    def asks_for_teacher(self) -> bool:
+        """A `teacher_prompt` column can also bring one into GRPO."""
+        return self.rlhf_type == "gkd" or bool(self.distillation.teacher_model or self.distillation.teacher_kl_coef)
+
+    @property
+    def needs_reference(self) -> bool:
+        return self.rlhf_type == "grpo" and self.objective.beta != 0
 
     @property
     def batch(self) -> BatchPlan:
@@ -129,10 +144,11 @@ class RLHFArguments(Group):
             yield _not_a_choice("rlhf_type", self.rlhf_type, [*RLHF_TYPES])
         if not self.data.dataset:
             yield "--dataset is required: a file, a folder or a hub id with the prompts."
-        if not self.reward.reward_funcs and not self.reward.reward_model:
+        if not (self.reward.reward_funcs or self.reward.reward_model or self.asks_for_teacher):
             yield "GRPO needs a reward. Give --reward_funcs, such as `accuracy`, or --reward_model."
         if not self.reward.external_plugins:
             yield from _loss_type_problems(self.objective.loss_type)
+        yield from method_problems(self)
         yield from batch_problems(self._plan, self.grpo)
         yield from self._resume_problems()
         if self.grpo.async_generate:
@@ -159,6 +175,8 @@ class RLHFArguments(Group):
     def notices(self) -> Iterator[str]:
         if saved := self.resume_source():
             yield from resume_notices(saved, self)
+        if self.rlhf_type == "grpo" and self.grpo.num_generations == 1 and self.reward.reward_funcs:
+            yield "With --num_generations 1 the rewards give no advantage, so they are only measured."
         if (devices := self.distributed.batch_devices) != world_size():
             yield f"A step has {self.batch.step_rows} completions, as on {devices} device(s): see --batch_devices."
         if self.distributed.fsdp and not self.layout.sharded:

@@ -19,6 +19,7 @@ NEUTRAL = """
     push_to_hub=false vllm_pipeline_parallel_size=1 vllm_data_parallel_size=1 vllm_enable_expert_parallel=false
     safe_serialization=true logging_first_step=true create_checkpoint_symlink=true eval_use_evalscope=false
     swanlab_mode=cloud train_dataloader_shuffle=true early_stop_interval=0 bnb_4bit_use_double_quant=true
+    seq_kd=false offload_teacher_model=false
 """
 
 # Flags that leave the update as it is, or where rlft differs on purpose. Each gets a notice.
@@ -27,7 +28,9 @@ IGNORED = {
         dataloader_* dataset_num_proc load_from_cache_file lazy_tokenize""",
     "every column reaches the rewards": "remove_unused_columns vllm_server_pass_dataset",
     "the hub is Hugging Face, with its key in HF_TOKEN": "use_hf hub_token check_model",
-    "the model's own config and chat template are used": "model_type ref_model_type reward_model_type template_backend",
+    "the model's own config and chat template are used": """
+        model_type ref_model_type reward_model_type teacher_model_type template_backend""",
+    "the teacher stays beside the student, in the same layout": "teacher_deepspeed offload_teacher_model",
     "an overlong prompt is dropped and counted, not cut": "truncation_strategy",
     "dropout is always off, so that sampling and training see one policy": "lora_dropout",
     "only sampled tokens are trained": "loss_scale=default",
@@ -63,8 +66,9 @@ REFUSED = {
     "rollouts have one turn, without tools or environments": """
         multi_turn_scheduler multi_turn_func max_turns completion_length_limit_scope use_gym_env gym_env
         context_manager agent_template""",
-    "there is no distillation from a teacher": """
-        teacher_* offload_teacher_model advantage_reweight rlsd_* sdar_* lmbda seq_kd sft_alpha gkd_*""",
+    "a teacher is loaded beside the student, and its whole distribution is used": """
+        teacher_model_server teacher_tag_key gkd_logits_topk seq_kd""",
+    "RLSD and SDAR are not implemented; --teacher_kl_coef adds a teacher's signal": "advantage_reweight rlsd_* sdar_*",
     "CHORD's supervised term is not implemented": "chord_*",
     "the FIPO and REAL objectives are not built in": "fipo_* real_tau",
     "a reward model scores with its first logit; for anything else write a reward function, or use `judge`": """

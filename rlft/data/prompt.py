@@ -11,3 +11,5 @@ class Prompt:
     columns: dict[str, Any]  # the row as written, for the rewards
     source: str  # where the row came from, such as "train.jsonl:12"
     reference: Any = None  # the row's gold answer or reply, wherever its layout keeps one
+    teacher_ids: tuple[int, ...] | None = None  # the chat as a teacher reads it, if that differs
+    reply_ids: tuple[int, ...] | None = None  # the row's written reply, if the run trains on those

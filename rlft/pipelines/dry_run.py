@@ -11,12 +11,13 @@ from transformers import AutoModelForCausalLM
 
 from rlft.console import as_text
 from rlft.data import Prompt, PromptSet
-from rlft.model.loading import choose_dtype
+from rlft.model.loading import choose_dtype, load_config
 from rlft.model.lora import make_trainable
 from rlft.model.memory import GIB, LOSS_WORKSPACE, ActivationCost, free_bytes, optimizer_bytes
 from rlft.pipelines.prepare import Prepared
 from rlft.rewards import Sample
 from rlft.rewards.answers import gold_answers
+from rlft.trainer.teacher import teacher_source
 
 _MEASURED_ROWS = 1000
 _TRIED_ROWS = 4
@@ -29,7 +30,7 @@ def run(job: Prepared) -> None:
     sections = {
         "Prompt": _prompt(job),
         "Data": _data(job, lengths),
-        "Rewards": _rewards(job),
+        "Rewards": _rewards(job) if job.rewards.names else ["None: the teacher alone teaches."],
         "Plan": _plan(job),
         "Memory per device, estimated": _memory(job, lengths),
     }
@@ -53,10 +54,17 @@ def _shortened(text: str, limit: int) -> str:
     return text if len(text) <= limit else f"{text[: limit // 2]} [...] {text[-limit // 2 :]}"
 
 
+def _quoted(job: Prepared, ids: tuple[int, ...]) -> str:
+    return "| " + _shortened(job.tokenizer.decode(list(ids)), _SHOWN_CHARS).replace("\n", "\n| ")
+
+
 def _prompt(job: Prepared) -> Iterator[str]:
     prompt = job.prompts[0]
     yield f"{prompt.source}, as the model sees it ({len(prompt.token_ids)} tokens):"
-    yield "| " + _shortened(job.tokenizer.decode(list(prompt.token_ids)), _SHOWN_CHARS).replace("\n", "\n| ")
+    yield _quoted(job, prompt.token_ids)
+    if prompt.teacher_ids:
+        yield f"As the teacher sees it ({len(prompt.teacher_ids)} tokens):"
+        yield _quoted(job, prompt.teacher_ids)
     yield "Columns, as rewards get them:"
     for name, value in prompt.columns.items():
         yield f"  {name}: {_shortened(repr(value), 160)}"
@@ -144,7 +152,8 @@ def _memory(job: Prepared, lengths: list[int]) -> Iterator[str]:
     parts = {
         f"{total:,} weights in {str(dtype).removeprefix('torch.')}": weights,
         f"gradients and optimizer for {trained:,} of them": optimizer_bytes(trained, dtype),
-        "a reference model": weights if args.objective.beta and (is_full or args.grpo.ref_model) else 0,
+        "a reference model": weights if args.needs_reference and (is_full or args.grpo.ref_model) else 0,
+        "the teacher": _teacher_weights(job) * dtype.itemsize,
         f"activations of one row of {longest:,} tokens, recomputed": longest * cost.checkpointed,
         "the loss's workspace": min(LOSS_WORKSPACE, longest * config.vocab_size * 8),
         "vLLM's copy of the weights": weights if args.engine.mode == "colocate" else 0,
@@ -157,6 +166,14 @@ def _memory(job: Prepared, lengths: list[int]) -> Iterator[str]:
         yield f"{cache * dtype.itemsize / GIB:7.2f} GiB  more to sample a whole rollout at once; less is slower"
     if job.device.type == "cuda":
         yield f"{free_bytes(job.device) / GIB:7.2f} GiB  free on {torch.cuda.get_device_name(job.device)}"
+
+
+def _teacher_weights(job: Prepared) -> int:
+    if (source := teacher_source(job.args)) is None:
+        return 0
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(load_config(source), trust_remote_code=source.trust_remote_code)
+    return model.num_parameters()
 
 
 def _cache_values(config: Any) -> int:

@@ -9,18 +9,22 @@ from dataclasses import dataclass
 import torch
 from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
+from rlft.arguments.distillation import teacher_signal_problems
 from rlft.arguments.fields import options_of
+from rlft.arguments.parsing import refuse
 from rlft.arguments.resuming import changes, describe_change
 from rlft.arguments.rlhf import RLHFArguments, check_loss_type
 from rlft.arguments.saved import Saved
 from rlft.data import PromptSet, load_prompts
+from rlft.data.teaching import Replies, load_taught_prompts
 from rlft.errors import UserError
-from rlft.model.loading import find_device, load_config, load_tokenizer
+from rlft.model.loading import find_device, load_config, load_tokenizer, stop_token_ids
 from rlft.pipelines.prompting import context_length, room_for_prompt
 from rlft.plugins import load_plugins
 from rlft.rewards import Rewards
 from rlft.trainer.dashboards import check_dashboards
 from rlft.trainer.schedule import Schedule
+from rlft.trainer.teacher import check_teacher, teacher_source
 
 logger = logging.getLogger(__name__)
 
@@ -38,6 +42,7 @@ class Prepared:
     schedule: Schedule
     digest: str  # of the prompts, in their order
     source: Saved | None  # the checkpoint to resume from
+    has_teacher: bool
 
 
 @contextmanager
@@ -47,7 +52,10 @@ def prepare(args: RLHFArguments) -> Iterator[Prepared]:
     check_dashboards(args.output)
     device, config, tokenizer = find_device(), load_config(args.model), load_tokenizer(args.model)
     limit = _max_prompt_length(args, config)
-    prompts, held_out = load_prompts(args.data, tokenizer, limit)
+    if teacher := teacher_source(args):
+        context = context_length(check_teacher(teacher, config, tokenizer))
+        limit = min(limit, room_for_prompt(context, args.sampling, args.data, "The teacher's context"))
+    prompts, held_out, has_teacher = _load_data(args, tokenizer, limit)
     schedule = Schedule(args, len(prompts))
     digest, source = _digest(prompts, schedule), args.resume_source()
     if source:
@@ -55,7 +63,29 @@ def prepare(args: RLHFArguments) -> Iterator[Prepared]:
     with closing(Rewards(args, tokenizer, device)) as rewards:
         for part in filter(None, (prompts, held_out)):
             rewards.check(part)
-        yield Prepared(args, device, config, tokenizer, limit, prompts, held_out, rewards, schedule, digest, source)
+        parts = limit, prompts, held_out, rewards, schedule, digest, source, has_teacher
+        yield Prepared(args, device, config, tokenizer, *parts)
+
+
+def _load_data(
+    args: RLHFArguments, tokenizer: PreTrainedTokenizerBase, limit: int
+) -> tuple[PromptSet, PromptSet | None, bool]:
+    """The prompts, those held out, and whether the run has a teacher."""
+    named, is_gkd = args.distillation, args.rlhf_type == "gkd"
+    if not (is_gkd or named.coefficient):
+        return *load_prompts(args.data, tokenizer, limit), False
+    replies = None
+    if is_gkd and named.lmbda < 1:
+        replies = Replies(stop_token_ids(args.model, tokenizer), args.sampling.max_completion_length)
+    prompts, held_out = load_taught_prompts(args.data, tokenizer, limit, replies)
+    if prompts.has_teacher_prompts:
+        refuse(list(teacher_signal_problems(args)))
+    elif args.asks_for_teacher and not named.teacher_model:
+        raise UserError(
+            "The model would be its own teacher on its own prompts, and learn nothing from that. "
+            f"Give --teacher_model, or a teacher_prompt column. The columns are {list(prompts.columns)}."
+        )
+    return prompts, held_out, args.asks_for_teacher or prompts.has_teacher_prompts
 
 
 def _digest(prompts: PromptSet, schedule: Schedule) -> str:

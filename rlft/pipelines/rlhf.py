@@ -2,12 +2,14 @@
 
 import logging
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import TypeVar
 
+import torch
 from torch import nn
 from transformers.utils.logging import disable_progress_bar
 
@@ -22,6 +24,7 @@ from rlft.pipelines.prompting import sampling_of
 from rlft.rollout.engine import Engine
 from rlft.rollout.factory import check_engine, make_engine
 from rlft.trainer.checkpoint import Checkpoints
+from rlft.trainer.distillation import Distillation
 from rlft.trainer.evaluation import Evaluation
 from rlft.trainer.experience import Experience
 from rlft.trainer.loop import Trainer
@@ -33,10 +36,12 @@ from rlft.trainer.reporter import Reporter
 from rlft.trainer.run_folder import claimed_folder
 from rlft.trainer.sampler import Sampler
 from rlft.trainer.stopwatch import Stopwatch
+from rlft.trainer.teacher import Teacher, load_teacher
 from rlft.trainer.update import Update
 from rlft.trainer.world import World
 
 logger = logging.getLogger(__name__)
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -68,7 +73,7 @@ def run_grpo(job: Prepared) -> Result:
     return result
 
 
-METHODS = {"grpo": run_grpo}
+METHODS = {"grpo": run_grpo, "gkd": run_grpo}
 
 
 @contextmanager
@@ -83,13 +88,15 @@ def grpo_trainer(job: Prepared) -> Iterator[Trainer]:
         passes = Passes(policy, args.performance, optimizer)
         frozen = _policy(reference.model, reference.adapter, args, world) if reference else None
         reference_passes = Passes(frozen, args.performance, optimizer) if frozen else None
+        teacher = _teacher(args, passes) if job.has_teacher else None
+        update = Distillation(args, teacher) if teacher and args.rlhf_type == "gkd" else Update(args, passes, teacher)
         disable_progress_bar()  # saving would draw over ours
         logger.info(_plan(job, policy, optimizer, folder))
         engine = stack.enter_context(closing(make_engine(args, model, job.tokenizer, max_length)))
         sampler, reporter = _sampler(job, engine, model, optimizer), Reporter(folder, job.schedule, world.is_main)
-        experience = Experience(args, job.prompts, job.schedule, sampler, passes, reference_passes, reporter)
+        experience = Experience(args, job.prompts, job.schedule, sampler, passes, reference_passes, teacher, reporter)
         checkpoints = Checkpoints(folder, args, job.digest, model, job.tokenizer, optimizer, reference)
-        parts = sampler, experience, Update(args, passes), optimizer, reference, job.held_out, reporter, checkpoints
+        parts = sampler, experience, update, optimizer, reference, job.held_out, reporter, checkpoints
         trainer = Trainer(args, job.schedule, *parts)
         if job.source:
             trainer.resume(job.source)
@@ -99,19 +106,29 @@ def grpo_trainer(job: Prepared) -> Iterator[Trainer]:
 
 
 def _load_models(args: RLHFArguments, world: World) -> tuple[nn.Module, Reference | None]:
-    device = staging_device(world.layout, world.device)
-
-    def load() -> tuple[nn.Module, Reference | None]:
+    def load(device: torch.device) -> tuple[nn.Module, Reference | None]:
         model = make_trainable(load_model(args.model, device), args.tuner, args.optimization.seed)
         return model, make_reference(args, model, device)
 
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", ".* to a meta parameter")  # an adapter's values come from the first rank too
-        model, reference = world.together(load)
+    model, reference = _staged(load, world)
     if world.layout.sharded:
         for each in dict.fromkeys([model, reference.model if reference else model]):
             shard(each, world.layout, world.device)
     return model, reference
+
+
+def _teacher(args: RLHFArguments, student: Passes) -> Teacher:
+    own, world = student.policy.model, student.world
+    model, adapter = _staged(partial(load_teacher, args, own), world)
+    if world.layout.sharded and model is not own:
+        shard(model, world.layout, world.device)
+    return Teacher(_policy(model, adapter, args, world), student, args)
+
+
+def _staged(load: Callable[[torch.device], T], world: World) -> T:
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".* to a meta parameter")  # an adapter's values come from the first rank too
+        return world.together(partial(load, staging_device(world.layout, world.device)))
 
 
 def _policy(model: nn.Module, adapter: str | None, args: RLHFArguments, world: World) -> Policy:
@@ -138,9 +155,10 @@ def _plan(job: Prepared, policy: Policy, optimizer: Optimizer, folder: Path) -> 
     path = ["packed" if policy.packed else "padded", *["fused layers"] * policy.fused]
     preset = f", for --deepspeed {args.distributed.deepspeed}" if args.distributed.deepspeed else ""
     resumed = f"\nResumes: step {job.source.step:,}, from {job.source.path}" if job.source else ""
+    teacher = f"Teacher: {args.distillation.teacher_model or 'the policy, reading teacher_prompt'}\n" * job.has_teacher
     return (
         f"Model:   {args.model.model}, {str(policy.dtype).removeprefix('torch.')}, "
-        f"{trained:,} weights trained ({args.tuner.tuner_type})\n"
+        f"{trained:,} weights trained ({args.tuner.tuner_type})\n{teacher}"
         f"Device:  {world.size} x {world.device.type} ({', '.join(path)}), {args.engine.mode} engine\n"
         f"Layout:  {world.layout.describe(world.size)}{preset}\n"
         f"Data:    {len(job.prompts):,} prompts, {len(job.held_out or ()):,} held out{dropped}\n"
@@ -155,7 +173,11 @@ def _outcome(result: Result) -> str:
     if result.evaluations:
         first, last = result.evaluations[0], result.evaluations[-1]
         lines += [
-            f"Held-out reward: {first.reward:.3f} at step {first.step}, {last.reward:.3f} at step {last.step}",
+            f"Held-out {name}: {before:.3f} at step {first.step}, {last.headlines[name]:.3f} at step {last.step}"
+            for name, before in first.headlines.items()
+            if name in last.headlines  # a resumed run may have other rewards
+        ]
+        lines += [
             f"Prompt: {last.prompt}",
             f"Before: {first.reply}",
             f"After:  {last.reply}",

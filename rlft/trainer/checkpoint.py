@@ -124,7 +124,7 @@ class Checkpoints:
                 _write_state(draft, progress, state)
 
     def _tidy(self, progress: Progress) -> None:
-        rewards = {each.step: each.reward for each in progress.evaluations if not math.isnan(each.reward)}
+        rewards = {each.step: each.merit for each in progress.evaluations if not math.isnan(each.merit)}
         run_folder.tidy(self.folder, rewards, self.args.checkpoint.save_total_limit)
 
 

@@ -1,5 +1,6 @@
 """The stream of rows that optimizer steps consume: sampled, scored, and repeated `num_iterations` times."""
 
+import random
 from collections.abc import Sequence
 from concurrent.futures import Future, wait
 from dataclasses import dataclass, field
@@ -17,6 +18,7 @@ from rlft.trainer.reporter import Reporter
 from rlft.trainer.rows import Row
 from rlft.trainer.sampler import Draw, Sampler
 from rlft.trainer.schedule import Schedule
+from rlft.trainer.teacher import Teacher
 
 
 @dataclass
@@ -29,6 +31,7 @@ class Experience:
     sampler: Sampler
     policy: Passes
     reference: Passes | None
+    teacher: Teacher | None
     reporter: Reporter
     position: int = 0  # prompts drawn so far
     queue: list[Row] = field(default_factory=list)
@@ -38,7 +41,7 @@ class Experience:
         """The rows of the optimizer step that follows `step` finished ones."""
         count = self.args.batch.step_rows
         while len(self.queue) < count:
-            self.queue += self._roll_out(step) * self.args.grpo.num_iterations
+            self.queue += self._next_rows(step) * self.args.grpo.num_iterations
         rows, self.queue = self.queue[:count], self.queue[count:]
         fresh = [row for row in dict.fromkeys(rows) if row.old_logprobs is None]
         if 0 < len(fresh) < len(set(rows)):  # a step that straddles two rollouts is off-policy as a whole
@@ -62,9 +65,31 @@ class Experience:
         if self._ahead:
             wait([self._ahead[0]])
 
+    def rows_of(self, draw: Draw) -> list[Row]:
+        rows = [self._row(draw, index) for index in range(len(draw.completions))]
+        return _with_teacher_prompts(rows, draw.prompts)
+
+    def _next_rows(self, step: int) -> list[Row]:
+        """GKD takes the dataset's replies for some batches, chosen by the seed and their place in the run."""
+        if self.args.rlhf_type != "gkd":
+            return self._roll_out(step)
+        dice = random.Random(f"{self.args.optimization.seed}/lmbda/{self.position}")
+        is_sampled = dice.random() < self.args.distillation.lmbda
+        self.reporter.note({"sampled_share": is_sampled})
+        if is_sampled:
+            return self._roll_out(step)
+        prompts = self._next_prompts()
+        self.position += len(prompts)
+        replies = [(p, torch.tensor(p.reply_ids)) for p in prompts for _ in range(self.args.grpo.num_generations)]
+        rows = [Row(prompt.token_ids, ids, torch.ones_like(ids, dtype=torch.bool)) for prompt, ids in replies]
+        return _with_teacher_prompts(rows, prompts)
+
     def _roll_out(self, step: int) -> list[Row]:
         groups, rows = self._draw_groups(step)
-        self.reporter.note(group_metrics(groups, self.sampler.rewards.names))
+        metrics = group_metrics(groups, self.sampler.rewards.names)
+        if self.teacher:  # who teaches such groups too, so they are no cause for a warning
+            metrics.pop("frac_reward_zero_std", None)
+        self.reporter.note(metrics)
         if self.args.grpo.dynamic_sample:
             groups, rows = self._replace_flat_groups(groups, rows, step)
         kl = None
@@ -84,10 +109,14 @@ class Experience:
 
     def _draw_groups(self, step: int) -> tuple[list[Group], list[Row]]:
         draw = self._draw(step)
-        rows = [self._row(draw, index) for index in range(len(draw.completions))]
+        rows = self.rows_of(draw)
         if self.reference:  # while the rewards are computed
             for row, logprobs in zip(rows, self._logprobs(self.reference, rows), strict=True):
                 row.ref_logprobs = logprobs
+        if self.teacher and self.args.rlhf_type == "grpo":
+            views = [row.for_teacher() for row in rows]
+            for row, logprobs in zip(rows, self._logprobs(self.teacher.alone, views), strict=True):
+                row.teacher_logprobs = logprobs
         return make_groups(draw, self.sampler.verdicts(draw), self.sampler.rewards), rows
 
     def _draw(self, step: int) -> Draw:
@@ -143,3 +172,11 @@ class Experience:
     def _logprobs(self, passes: Passes, rows: list[Row]) -> list[Tensor]:
         with self.sampler.stopwatch.time("score"):
             return passes.score(rows, self.args.sampling.temperature)[0] if rows else []
+
+
+def _with_teacher_prompts(rows: list[Row], prompts: Sequence[Prompt]) -> list[Row]:
+    """`rows` holds an equal group for each prompt."""
+    ids = [torch.tensor(prompt.teacher_ids) if prompt.teacher_ids else None for prompt in prompts]
+    for index, row in enumerate(rows):
+        row.teacher_prompt_ids = ids[index * len(prompts) // len(rows)]
+    return rows

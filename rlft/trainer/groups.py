@@ -43,10 +43,12 @@ def make_groups(draw: Draw, verdicts: list[Verdict], rewards: Rewards) -> list[G
 def group_metrics(groups: Sequence[Group], reward_names: Sequence[str]) -> dict[str, float]:
     completions = [completion for group in groups for completion in group.completions]
     lengths = [len(completion.token_ids) for completion in completions]
-    metrics = {
+    of_rewards = {
         "reward": torch.cat([group.totals for group in groups]).mean().item(),
         "reward_std": sum(_std(group.totals) for group in groups) / len(groups),
         "frac_reward_zero_std": sum(not group.has_spread for group in groups) / len(groups),
+    }
+    metrics = (of_rewards if reward_names else {}) | {
         "completions/mean_length": sum(lengths) / len(lengths),
         "completions/min_length": min(lengths),
         "completions/max_length": max(lengths),

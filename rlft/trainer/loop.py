@@ -1,4 +1,4 @@
-"""The GRPO loop."""
+"""The loop of GRPO and GKD."""
 
 import logging
 from collections.abc import Sequence
@@ -81,10 +81,11 @@ class Trainer:
     def evaluate(self) -> None:
         if self.held_out and self.schedule.evaluates(self.step):
             self.experience.settle()
-            evaluation = evaluate(self.args, self.held_out, self.sampler, self.step)
+            evaluation = evaluate(self.args, self.held_out, self.experience, self.step)
             self.evaluations.append(evaluation)
             self.reporter.log(self.step, evaluation.metrics)
-            logger.info("step %d/%d  held-out reward %.4g", self.step, self.schedule.total_steps, evaluation.reward)
+            headlines = "  ".join(f"held-out {name} {value:.4g}" for name, value in evaluation.headlines.items())
+            logger.info("step %d/%d  %s", self.step, self.schedule.total_steps, headlines)
 
     def progress(self) -> Progress:
         """The state between two steps. It shares `evaluations`, so one that finishes later is part of it."""

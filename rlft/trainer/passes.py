@@ -36,6 +36,7 @@ class Passes:
         self.cost = ActivationCost.of(policy.lm.config, policy.dtype, policy.fused)
         ample = max(MOST_ACTIVATION_BYTES[self.world.device.type] // self.cost.plain, 4 * FEWEST_EFFICIENT_TOKENS)
         self.max_tokens = performance.max_tokens_per_pass or ample
+        self.reserved_bytes = LOSS_WORKSPACE + gathered_bytes(policy.model, self.world.layout)
         self._allowance: int | None = None
 
     def run(self, rows: Sequence[Row], work: Work[T], training: bool) -> T:
@@ -110,7 +111,7 @@ class Passes:
             device, layout = self.world.device, self.world.layout
             free = free_bytes(device)
             if device.type == "cuda":
-                free -= self.optimizer.unallocated_bytes + LOSS_WORKSPACE + gathered_bytes(self.policy.model, layout)
+                free -= self.optimizer.unallocated_bytes + self.reserved_bytes
             self._allowance = max(0, int(0.85 * (min(self.world.gather([free])) if layout.sharded else free)))
         return self._allowance
 

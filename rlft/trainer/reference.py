@@ -48,7 +48,7 @@ def make_reference(args: RLHFArguments, model: nn.Module, device: torch.device) 
     """Call before `model` has trained."""
     grpo = args.grpo
     follows = model if grpo.sync_ref_model else None
-    if not args.objective.beta:
+    if not args.needs_reference:
         return None
     if isinstance(model, PeftModel) and not grpo.ref_model:
         if grpo.ref_adapters:

@@ -21,7 +21,7 @@ from rlft.trainer.run_folder import describe
 from rlft.trainer.schedule import Schedule
 
 logger = logging.getLogger(__name__)
-HEADLINE = ("reward", "loss", "kl", "grad_norm", "completions/mean_length")
+HEADLINE = ("reward", "loss", "kl", "teacher_kl", "grad_norm", "completions/mean_length")
 
 
 class Reporter:

@@ -12,8 +12,10 @@ from torch import Tensor
 from rlft.arguments.rlhf import RLHFArguments
 from rlft.loss import Head, LossInputs, LossOutput, high_entropy_mask, policy_loss, row_weights
 from rlft.model.packing import to_device
+from rlft.model.policy import Reader
 from rlft.trainer.passes import Passes
 from rlft.trainer.rows import Row, joined
+from rlft.trainer.teacher import Teacher
 
 
 @dataclass
@@ -26,16 +28,17 @@ class Gradient:
 
 
 class Update:
-    def __init__(self, args: RLHFArguments, passes: Passes) -> None:
+    def __init__(self, args: RLHFArguments, passes: Passes, teacher: Teacher | None) -> None:
         self.args, self.objective, self.passes = args, args.objective, passes
         self.optimizer, self.world = passes.optimizer, passes.world
+        self.needs_advantage = args.objective.needs_advantage and teacher is None
 
     def compute_gradient(self, rows: Sequence[Row]) -> Gradient:
         """`rows` is the whole step, the same on every rank."""
         weighted, entropy_weight = self._weigh(rows)
         originals = dict(zip(weighted, rows, strict=True))
         weighted = [row for row in weighted if row.loss_tokens]
-        if self.objective.needs_advantage:
+        if self.needs_advantage:
             # One row stays in any case, to compare the engine's log-probs with.
             weighted = [row for row in weighted if row.advantage] or weighted[:1]
         while True:
@@ -73,10 +76,14 @@ class Update:
             checkpointing=checkpointing,
             sums=self.optimizer.sums,
         )
-        outputs = [(part, learn(part, partial(self._loss, part, entropy_weight))) for part in passes]
+        outputs = [(part, learn(part, self._loss_of(part, entropy_weight))) for part in passes]
         for part in idle:
-            learn(part, partial(self._loss, part, entropy_weight), loss_scale=0.0)
+            learn(part, self._loss_of(part, entropy_weight), loss_scale=0.0)
         return outputs
+
+    def _loss_of(self, rows: list[Row], entropy_weight: float) -> Reader[LossOutput]:
+        """Called just before the pass over `rows`."""
+        return partial(self._loss, rows, entropy_weight)
 
     def _loss(self, rows: list[Row], entropy_weight: float, hidden: Tensor, head: Head, targets: Tensor) -> LossOutput:
         device = self.world.device
@@ -90,6 +97,8 @@ class Update:
             rollout_logprobs=joined(rows, "rollout_logprobs", device),
             entropy_mask=joined(rows, "entropy_mask", device),
             entropy_weight=entropy_weight,
+            teacher_logprobs=joined(rows, "teacher_logprobs", device),
+            teacher_coef=self.args.distillation.coefficient,
         )
         return policy_loss(hidden, head, inputs, self.objective, self.args.sampling.temperature)
 

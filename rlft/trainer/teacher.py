@@ -1,0 +1,123 @@
+"""The model that a student learns from: a frozen one, the base of its adapter, or the student itself."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import product
+
+import torch
+from peft import PeftModel
+from torch import nn
+from transformers import PreTrainedConfig, PreTrainedTokenizerBase
+
+from rlft.arguments.model import ModelArguments
+from rlft.arguments.rlhf import RLHFArguments
+from rlft.errors import UserError
+from rlft.loss import LossOutput, States, divergence_loss
+from rlft.model.layers import rope_switch
+from rlft.model.loading import load_config, load_model, load_tokenizer
+from rlft.model.lora import TRAINED, causal_lm
+from rlft.model.memory import LOSS_WORKSPACE
+from rlft.model.policy import Policy, Reader
+from rlft.model.sharding import gathered_bytes, reshard
+from rlft.trainer.passes import Passes, T, Work
+from rlft.trainer.rows import Row
+
+logger = logging.getLogger(__name__)
+
+
+def teacher_source(args: RLHFArguments) -> ModelArguments | None:
+    """What to load, or None if the policy's own model serves."""
+    own, named = args.model, args.distillation
+    is_base = (named.teacher_model, named.teacher_model_revision) == (own.model, own.model_revision)
+    if not named.teacher_model or (is_base and args.tuner.tuner_type == "lora" and not named.teacher_adapters):
+        return None
+    origin = dict(model=named.teacher_model, model_revision=named.teacher_model_revision)
+    return replace(own, adapters=named.teacher_adapters, quant_method=None, **origin)  # type: ignore[arg-type]
+
+
+def check_teacher(
+    source: ModelArguments, student: PreTrainedConfig, tokenizer: PreTrainedTokenizerBase
+) -> PreTrainedConfig:
+    """The teacher reads the student's token ids, so they must mean the same to it. Returns its config."""
+    config = load_config(source)
+    own, other = (each.get_text_config().vocab_size for each in (student, config))
+    theirs = load_tokenizer(source).get_vocab()
+    strange = {token for token, index in tokenizer.get_vocab().items() if theirs.get(token) != index}
+    if ordinary := strange - tokenizer.get_added_vocab().keys():
+        raise UserError(
+            f"--teacher_model {source.model!r} has another tokenizer: {len(ordinary):,} of the student's tokens have "
+            "other ids or none. Choose a teacher of the student's family."
+        )
+    if other < own:
+        raise UserError(
+            f"--teacher_model {source.model!r} has {other:,} rows in its vocabulary and the student {own:,}, so it "
+            "could not read all that the student may sample. Choose a teacher with at least as many."
+        )
+    if strange:
+        logger.warning("The teacher has other ids, or none, for the special tokens %.200s.", " ".join(sorted(strange)))
+    return config
+
+
+def load_teacher(args: RLHFArguments, model: nn.Module, device: torch.device) -> tuple[nn.Module, str | None]:
+    """The teacher's model and its adapter."""
+    if (source := teacher_source(args)) is None:
+        return model, None if args.distillation.teacher_model else TRAINED
+    dtype = str(causal_lm(model).dtype).removeprefix("torch.")
+    teacher = load_model(replace(source, torch_dtype=dtype), device)  # type: ignore[arg-type]
+    return teacher.merge_and_unload() if isinstance(teacher, PeftModel) else teacher, None
+
+
+class Teacher:
+    def __init__(self, policy: Policy, student: Passes, args: RLHFArguments) -> None:
+        # A larger model of a family often has more padding rows, which no token uses.
+        policy.output_layer = replace(policy.output_layer, vocabulary=student.policy.output_layer.vocabulary)
+        self.policy, self.temperature = policy, args.sampling.temperature
+        self.beta = args.objective.beta if args.rlhf_type == "gkd" else 1.0  # GRPO's signal descends the reverse KL
+        self.alone = Passes(policy, student.performance, student.optimizer)
+        self.with_student = PairedPasses(student, policy)
+
+    def divergence_of(self, rows: Sequence[Row], weight: float = 1.0) -> Reader[LossOutput]:
+        """Run the teacher over one pass, and return the loss that the student's pass must call."""
+        teacher = self.policy.read([row.for_teacher() for row in rows], lambda hidden, head, _: States(hidden, head))
+        return lambda hidden, head, targets: divergence_loss(
+            States(hidden, head), teacher, targets, self.temperature, self.beta, weight
+        )
+
+    def mean_divergence(self, rows: Sequence[Row]) -> float:
+        """Per token, on every rank."""
+        student = self.with_student
+
+        def work(passes: list[list[Row]], idle: list[list[Row]], _: bool) -> list[float]:
+            outputs = (student.policy.read(part, self.divergence_of(part)) for part in passes + idle)
+            return [output.loss.item() for output in outputs][: len(passes)]
+
+        total = sum(student.world.gather(student.run(rows, work, training=False)))
+        return total / (sum(row.loss_tokens for row in rows) or torch.nan)
+
+
+class PairedPasses(Passes):
+    """The student's passes, each of which follows the teacher's over the same completions."""
+
+    def __init__(self, student: Passes, teacher: Policy) -> None:
+        super().__init__(student.policy, student.performance, student.optimizer)
+        self.teacher = teacher
+        self.reserved_bytes += LOSS_WORKSPACE
+        if teacher.model is not self.policy.model:
+            self.reserved_bytes += gathered_bytes(teacher.model, self.world.layout)
+
+    def run(self, rows: Sequence[Row], work: Work[T], training: bool) -> T:
+        result = super().run(rows, work, training)
+        reshard(self.teacher.lm)
+        return result
+
+    def _split(self, rows: list[Row], bytes_per_token: int) -> list[list[Row]]:
+        """By the longer of each row's two prompts, and on one side of either model's LongRoPE switch."""
+        switches = [rope_switch(each.lm.config) or torch.inf for each in (self.policy, self.teacher)]
+        sides: dict[tuple[bool, ...], dict[Row, Row]] = {side: {} for side in product((False, True), repeat=2)}
+        for row in rows:
+            views = row, row.for_teacher()
+            side = tuple(len(view) > switch for view, switch in zip(views, switches, strict=True))
+            sides[side][max(views, key=len)] = row
+        split = super()._split
+        return [[own[row] for row in part] for own in sides.values() for part in split(list(own), bytes_per_token)]
