@@ -27,7 +27,7 @@ class Spec:
 
 def option(default: Any, help: str, **spec: Any) -> Any:
     """Declare a field of a group. Lists are `tuple[...]`, choices are `Literal[...]`, mappings are `dict | None`."""
-    return field(default=default, metadata={"spec": Spec(help, **spec)})
+    return field(default=default, repr=not spec.get("secret"), metadata={"spec": Spec(help, **spec)})
 
 
 @dataclass(frozen=True, kw_only=True)

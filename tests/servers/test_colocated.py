@@ -1,3 +1,5 @@
+import subprocess
+import sys
 from contextlib import closing
 
 import pytest
@@ -22,9 +24,10 @@ class TestContract(Contract):
             yield model, engine
 
 
-@pytest.mark.parametrize("as_adapter", [False, True])
-def test_lora_follows_updates_and_leaves_the_base_alone(model_dir, as_adapter):
-    model, engine = policy_and_engine(model_dir, tuner_type="lora", use_rslora=True, vllm_enable_lora=as_adapter)
+@pytest.mark.parametrize("as_adapter, quant_method", [(False, None), (True, None), (False, "bnb"), (True, "bnb")])
+def test_lora_follows_updates_and_leaves_the_base_alone(model_dir, as_adapter, quant_method):
+    lora = {"tuner_type": "lora", "use_rslora": True, "vllm_enable_lora": as_adapter, "quant_method": quant_method}
+    model, engine = policy_and_engine(model_dir, **lora)
     base = [(parameter, parameter.clone()) for parameter in model.parameters() if not parameter.requires_grad]
     with closing(engine):
         assert_follows_updates(model, engine)
@@ -39,9 +42,7 @@ def test_fused_experts_and_scaled_logits(family, tmp_path):
         assert_follows_updates(model, engine)
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("level, lora", [(1, False), (2, False), (2, True)])
-def test_a_sleeping_engine_gives_its_memory_back(model_dir, level, lora):
+def sleep_and_wake(model_dir, level, lora):
     tuner = {"tuner_type": "lora", "vllm_enable_lora": True} if lora else {}
     model, engine = policy_and_engine(model_dir, sleep_level=level, offload_model=True, **tuner)
     with closing(engine):
@@ -50,3 +51,11 @@ def test_a_sleeping_engine_gives_its_memory_back(model_dir, level, lora):
             engine.sync_weights()
             assert gap(model, engine) < ROUNDING and gap(model, engine) < ROUNDING  # one sync serves several rollouts
             assert engine.llm.llm_engine.is_sleeping()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("level, lora", [(1, False), (2, False), (2, True)])
+def test_an_engine_sleeps_between_rollouts(model_dir, level, lora):
+    """vLLM allows one sleeping engine per process."""
+    code = f"from tests.servers.test_colocated import sleep_and_wake; sleep_and_wake({model_dir!r}, {level}, {lora})"
+    subprocess.run([sys.executable, "-c", code], check=True, timeout=600)

@@ -5,15 +5,18 @@ from importlib import metadata
 from pathlib import Path
 
 import pytest
+from peft import LoraConfig, get_peft_model
 
 from rlft.arguments.deploy import DeployArguments
 from rlft.arguments.engine import EngineArguments
 from rlft.arguments.parsing import parse, to_dict
 from rlft.errors import UserError
 from rlft.pipelines import deploy
+from rlft.rollout.factory import check_engine, make_engine
 from rlft.rollout.requirements import ENGINES, require
 from rlft.rollout.vllm.settings import engine_options
 from tests.servers.helpers import job
+from tests.tiny import make_model, make_tokenizer
 
 
 def engine(**options):
@@ -77,7 +80,8 @@ def test_an_open_address_needs_a_key(host, monkeypatch):
         parse(DeployArguments, {"model": "model", "host": host})
     monkeypatch.setenv("RLFT_API_KEY", "secret")
     assert parse(DeployArguments, {"model": "model", "host": host}).key == "secret"
-    assert "secret" not in str(to_dict(parse(DeployArguments, {"model": "model", "api_key": "secret"})))
+    args = parse(DeployArguments, {"model": "model", "api_key": "hunter2"})
+    assert "hunter2" not in f"{args} {to_dict(args)}"
 
 
 def test_a_busy_port_is_refused_at_once(monkeypatch):
@@ -94,6 +98,17 @@ def test_a_missing_or_old_engine_gives_the_command(monkeypatch):
         require("vllm")
     for name, (versions, _) in ENGINES.items():
         assert f"{name}{versions}" in Path(f"requirements/{name}.txt").read_text().split()
+
+
+@pytest.mark.filterwarnings("ignore:Model has `tie_word_embeddings")
+def test_models_that_an_engine_cannot_update_are_refused_at_the_start():
+    args, model = job("model"), make_model("qwen2")
+    tied = get_peft_model(model, LoraConfig(target_modules=["embed_tokens"]))
+    with pytest.raises(UserError, match="share a weight"):
+        make_engine(args, tied, make_tokenizer(), 100)
+    model.config.quantization_config = {"quant_method": "awq"}
+    with pytest.raises(UserError, match=r"saved quantised.*embedded engine"):
+        check_engine(args, model.config, [])
 
 
 def test_a_server_needs_no_training_dependency():

@@ -23,7 +23,7 @@ class ServedModel:
     @cached_property
     def _skeleton(self) -> PreTrainedModel:
         """The model as a trainer loads it, without its weights."""
-        return AutoModelForCausalLM.from_pretrained(self.name, device_map="meta", **self._source)
+        return AutoModelForCausalLM.from_pretrained(self.name, device_map="meta", use_kernels=False, **self._source)
 
     def check_layout(self, layout: Layout, max_lora_rank: int) -> None:
         given = {slot.name: slot.shape for slot in layout.slots}

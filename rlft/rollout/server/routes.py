@@ -104,9 +104,9 @@ class Server:
 
         async def replace_staging() -> dict:
             async with self.updating:
-                if self.staging:
-                    self.staging.close()
-                self.staging, self.received = Staging.create(layout), 0
+                old, self.staging, self.received = self.staging, Staging.create(layout), 0
+                if old:
+                    old.close()
                 await self.backend.attach(self.staging.handle)
                 return asdict(self.staging.handle)
 

@@ -79,7 +79,8 @@ def sampling_params(request: Request, sampling: Sampling) -> Any:
     )
 
 
-def adapter_request(path: str = "already-loaded", **more: Any) -> Any:
+def adapter_request(path: str = os.devnull, **more: Any) -> Any:
+    """Once the adapter is loaded, vLLM finds it by its id."""
     from vllm.lora.request import LoRARequest
 
     return LoRARequest(ADAPTER_NAME, ADAPTER_ID, path, **more)
