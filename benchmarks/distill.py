@@ -45,7 +45,7 @@ def time_trl(case: Case, model: str, teacher: str) -> dict[str, float]:
     from peft import LoraConfig
     from trl import DistillationConfig, DistillationTrainer
 
-    meter, options = Meter(case), trl_options(case)
+    meter, options, losses = Meter(case), trl_options(case), []
     options |= dict(teacher_model_init_kwargs=dict(options["model_init_kwargs"]), pad_to_multiple_of=None)
     steps = [[ids for _, group in case.groups(step) for ids in group] for step in range(case.steps)]
 
@@ -53,6 +53,10 @@ def time_trl(case: Case, model: str, teacher: str) -> dict[str, float]:
         def _generate_single_turn(self, *_: object) -> list[list[int]]:
             meter(steps[self.state.global_step])
             return steps[self.state.global_step]
+
+        def training_step(self, *arguments: object) -> torch.Tensor:
+            losses.append(super().training_step(*arguments))
+            return losses[-1]
 
     with tempfile.TemporaryDirectory() as folder:
         trainer = Replaying(
@@ -67,8 +71,8 @@ def time_trl(case: Case, model: str, teacher: str) -> dict[str, float]:
             from liger_kernel.transformers import _apply_liger_kernel_to_instance as patch  # as Trainer does
 
             patch(model=trainer.accelerator.unwrap_model(*trainer.teacher_models.values()))
-        loss = trainer.train().training_loss
-    return meter.result() | {"loss": loss}
+        trainer.train()
+    return meter.result() | {"loss": torch.stack(losses).view(case.steps, -1)[1:].sum(1).mean().item()}
 
 
 def main() -> None:

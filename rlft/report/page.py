@@ -19,7 +19,7 @@ MAX_CHARTS = 120
 TEXT_BUDGET = 3_000_000  # characters of completions, shared by the runs
 FIRST_CHARTS = (
     *("reward", "eval_reward", "frac_reward_zero_std", "completions/mean_length", "completions/clipped_ratio"),
-    *("entropy/mean", "kl", "grad_norm"),
+    *("divergence", "eval_divergence", "teacher_kl", "entropy/mean", "kl", "grad_norm"),
 )
 CLOCKS = {"epoch", "elapsed_time", "remaining_time"}  # not worth a chart
 
