@@ -15,7 +15,7 @@ from rlft.console import as_text
 from rlft.errors import RunError, UserError
 
 from .flags import split_flags
-from .jobs import JOBS
+from .jobs import JOBS, arguments_of
 from .launch import launch
 from .recipe import load_recipe
 from .reference import help_row, sections
@@ -37,6 +37,7 @@ class JobCommand(TyperCommand):
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         if set(ctx.help_option_names) & set(args):
+            ctx.meta["flags"] = split_flags([word for word in args if word not in ctx.help_option_names])[1]
             super().parse_args(ctx, ["--help"])
         ctx.args = args
         return args
@@ -44,7 +45,7 @@ class JobCommand(TyperCommand):
     def format_options(self, ctx: Any, formatter: Any) -> None:
         with formatter.section("Recipe"):
             formatter.write_dl([("RECIPE, --config RECIPE", RECIPE_HELP)])
-        for title, options in sections(resolve_name(JOBS[ctx.info_name].arguments)).items():
+        for title, options in sections(arguments_of(ctx.info_name, ctx.meta["flags"])).items():
             with formatter.section(title):
                 formatter.write_dl([help_row(option) for option in options])
 
@@ -52,7 +53,8 @@ class JobCommand(TyperCommand):
 def read_job(name: str, words: Sequence[str], **settings: Any) -> Any:
     """The checked options of `rlft NAME WORDS...`."""
     recipe, flags = split_flags(words)
-    return parse(resolve_name(JOBS[name].arguments), load_recipe(recipe) if recipe else {}, flags, **settings)
+    written = load_recipe(recipe) if recipe else {}
+    return parse(arguments_of(name, written | flags), written, flags, **settings)
 
 
 def run_job(ctx: typer.Context) -> None:

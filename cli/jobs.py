@@ -1,6 +1,8 @@
 """The commands that take options and recipes. Their code is named, not imported, so that each loads only its own."""
 
-from typing import NamedTuple
+from collections.abc import Mapping
+from pkgutil import resolve_name
+from typing import Any, NamedTuple
 
 
 class Job(NamedTuple):
@@ -11,7 +13,10 @@ class Job(NamedTuple):
 
 
 JOBS = {
-    "rlhf": Job("rlft.arguments.rlhf:RLHFArguments", "rlft.pipelines.rlhf:run", "Train a model with GRPO.", True),
+    "rlhf": Job(
+        "rlft.arguments.rlhf:RLHFArguments", "rlft.pipelines.rlhf:run", "Train with GRPO or another method.", True
+    ),
+    "sft": Job("rlft.arguments.stages:SFTArguments", "rlft.pipelines.stages:run", "Train on written replies.", True),
     "deploy": Job(
         "rlft.arguments.deploy:DeployArguments",
         "rlft.pipelines.deploy:run",
@@ -25,3 +30,10 @@ JOBS = {
     ),
 }
 JOBS["rollout"] = JOBS["deploy"]  # ms-swift's name for a trainer's server
+
+
+def arguments_of(command: str, written: Mapping[str, Any]) -> Any:
+    """The class of a command's options, which for `rlhf` depends on --rlhf_type."""
+    if command == "rlhf":
+        return resolve_name("rlft.arguments.stages:rlhf_job")(written)
+    return resolve_name(JOBS[command].arguments)

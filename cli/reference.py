@@ -4,6 +4,7 @@ from collections import defaultdict
 from pkgutil import resolve_name
 
 from rlft.arguments.fields import REQUIRED, Group, Option, options_of
+from rlft.arguments.stages import RLHF_STAGES, SFTArguments
 from rlft.arguments.values import describe_condition, describe_range, describe_type, spell
 
 from .jobs import JOBS
@@ -46,16 +47,24 @@ def help_row(option: Option) -> tuple[str, str]:
     return f"--{option.name}", f"{meaning(option)} [{'; '.join(filter(None, [accepted(option), usual]))}]"
 
 
+def table(heading: str, options: list[Option]) -> list[str]:
+    lines = ["", heading, "", "| Option | Takes | Default | Meaning |", "|---|---|---|---|"]
+    for option in options:
+        cells = [f"`{option.name}`", accepted(option), default(option), meaning(option)]
+        lines.append("| " + " | ".join(cell.replace("|", r"\|").replace("<", r"\<") for cell in cells) + " |")
+    return lines
+
+
 def page() -> str:
     lines = [INTRODUCTION]
     for job in dict.fromkeys(JOBS.values()):
         names = ", ".join(f"`rlft {name}`" for name in JOBS if JOBS[name] == job)
         lines += ["", f"## {names}", "", job.summary]
         for title, options in sections(resolve_name(job.arguments)).items():
-            lines += ["", f"### {title}", "", "| Option | Takes | Default | Meaning |", "|---|---|---|---|"]
-            for option in options:
-                cells = [f"`{option.name}`", accepted(option), default(option), meaning(option)]
-                lines.append("| " + " | ".join(cell.replace("|", r"\|").replace("<", r"\<") for cell in cells) + " |")
+            lines += table(f"### {title}", options)
+    for method, stage in RLHF_STAGES.items():
+        own = [option for name, option in options_of(stage).items() if name not in options_of(SFTArguments)]
+        lines += table(f"## `rlft rlhf --rlhf_type {method}`\n\nThose of `rlft sft` but `loss_scale`, and these.", own)
     return "\n".join(lines)
 
 

@@ -23,7 +23,14 @@ class Layout:
 
 
 @dataclass(frozen=True, kw_only=True)
-class DistributedArguments(Group):
+class RankArguments(Group):
+    """Several devices"""
+
+    ddp_timeout: int = option(3600, "Seconds that a process waits for the others before it gives up.", at_least=1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class DistributedArguments(RankArguments):
     """Several devices"""
 
     fsdp: bool = option(False, "Shard the weights, gradients and optimizer over the devices with FSDP2. Default: DDP.")
@@ -37,7 +44,6 @@ class DistributedArguments(Group):
         "Default: those of the run, or of the run that is resumed.",
         at_least=1,
     )
-    ddp_timeout: int = option(3600, "Seconds that a process waits for the others before it gives up.", at_least=1)
 
     def layout(self, ranks: int, lora: bool) -> Layout:
         preset = self.deepspeed or ""

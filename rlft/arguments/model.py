@@ -55,3 +55,7 @@ class TunerArguments(Group):
     target_modules: tuple[str, ...] = option(
         ("all-linear",), "Layers that get an adapter. all-linear is every linear layer but the head.", only_if=LORA
     )
+
+    def problems_with(self, model: ModelArguments) -> Iterator[str]:
+        if model.quant_method and self.tuner_type != "lora":
+            yield f"--quant_method {model.quant_method} freezes the weights, so it needs --tuner_type lora."

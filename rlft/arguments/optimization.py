@@ -1,9 +1,12 @@
 """How many completions make a step, and how a step changes the weights."""
 
-from dataclasses import dataclass
-from typing import Literal
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Literal, Self
 
 from rlft.arguments.fields import Group, option
+
+LEARNING_RATES = {"lora": 1e-4, "full": 1e-5}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,6 +33,13 @@ class OptimizationArguments(Group):
     adam_epsilon: float = option(1e-8, "AdamW's epsilon.", above=0)
     max_grad_norm: float = option(1.0, "Clip the gradient to this norm; 0 turns clipping off.", at_least=0)
     seed: int = option(42, "Seed of the sampling and of new adapter weights.", at_least=0)
+
+    def for_tuner(self, tuner_type: str) -> Self:
+        return replace(self, learning_rate=LEARNING_RATES[tuner_type]) if self.learning_rate is None else self
+
+    def problems(self) -> Iterator[str]:
+        if self.max_steps == 0:
+            yield "--max_steps 0 would train nothing. Use -1 to follow num_train_epochs, or --dry_run true to check."
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,7 +1,8 @@
 """What a run evaluates, logs and saves."""
 
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import dataclass, replace
+from pathlib import PurePath
+from typing import Literal, Self
 
 from rlft.arguments.fields import Group, option
 
@@ -21,6 +22,14 @@ class EvaluationArguments(Group):
         None, "Completions per held-out prompt. Default: num_generations.", at_least=1
     )
 
+    def beside(self, output: "OutputArguments") -> Self:
+        """The strategy stays None if nothing is evaluated between the first and the last evaluation."""
+        strategy = self.eval_strategy
+        if strategy is None and (self.eval_steps or output.save_strategy != "no"):
+            strategy = "steps" if self.eval_steps else output.save_strategy
+        steps = self.eval_steps or (output.save_steps if strategy == "steps" else None)
+        return replace(self, eval_strategy=strategy, eval_steps=steps)
+
 
 @dataclass(frozen=True, kw_only=True)
 class OutputArguments(Group):
@@ -36,3 +45,6 @@ class OutputArguments(Group):
     run_name: str | None = option(None, "Name of the run in dashboards. Default: its folder.")
     save_strategy: Strategy = option("steps", "When to save a checkpoint. One is always saved at the end.")
     save_steps: int = option(500, "Steps between checkpoints.", at_least=1)
+
+    def for_model(self, model: str) -> Self:
+        return replace(self, output_dir=self.output_dir or f"output/{PurePath(model).name}")

@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from pathlib import PurePath
 from typing import Any, Self
 
 from rlft.arguments.batch import BatchPlan, batch_problems, plan_batch
+from rlft.arguments.checkpoint import recover
 from rlft.arguments.data import DataArguments
 from rlft.arguments.distillation import GKD_DEFAULTS, DistillationArguments, method_problems
 from rlft.arguments.distributed import DistributedArguments, Layout
@@ -21,6 +21,7 @@ from rlft.arguments.parsing import refuse
 from rlft.arguments.resuming import CheckpointArguments, conflicts, fits, resume_notices, step_shape
 from rlft.arguments.reward import RewardArguments
 from rlft.arguments.saved import Saved
+from rlft.arguments.turns import TurnArguments
 from rlft.arguments.values import did_you_mean, join_words
 from rlft.arguments.versions import version_problems
 from rlft.arguments.world import world_size
@@ -28,15 +29,17 @@ from rlft.errors import UserError
 from rlft.objectives import OBJECTIVES
 
 RLHF_TYPES = ("grpo", "gkd")
-OTHER_SWIFT_TYPES = ("dpo", "orpo", "simpo", "kto", "cpo", "rm", "ppo")
-LEARNING_RATES = {"lora": 1e-4, "full": 1e-5}
+ALL_TYPES = [*RLHF_TYPES, "dpo", "kto", "rm"]  # those three are jobs of their own, in stages.py
+OTHER_SWIFT_TYPES = ("orpo", "simpo", "cpo", "ppo")
 
 
 @dataclass(frozen=True, kw_only=True)
 class RLHFArguments(Group):
     """Job"""
 
-    rlhf_type: str = option("grpo", "The training method. Only grpo is available.")
+    rlhf_type: str = option(
+        "grpo", f"The training method: {join_words(ALL_TYPES, 'or')}. Give it with --help to see that method's options."
+    )
     dry_run: bool = option(False, "Check the data, the rewards and the plan without loading the weights, then stop.")
     ignore_args_error: bool = option(False, "Give a notice for an unknown option, instead of an error.")
 
@@ -49,6 +52,7 @@ class RLHFArguments(Group):
     distributed: DistributedArguments
     grpo: GRPOArguments
     sampling: SamplingArguments
+    turns: TurnArguments
     objective: ObjectiveArguments
     distillation: DistillationArguments
     engine: EngineArguments
@@ -58,7 +62,7 @@ class RLHFArguments(Group):
 
     @classmethod
     def recovered(cls, written: dict[str, Any]) -> dict[str, Any]:
-        return GKD_DEFAULTS | written if written.get("rlhf_type") == "gkd" else written
+        return recover(GKD_DEFAULTS | written if written.get("rlhf_type") == "gkd" else written)
 
     @property
     def asks_for_teacher(self) -> bool:
@@ -90,8 +94,7 @@ class RLHFArguments(Group):
         return self.checkpoint.source(str(self.output.output_dir))
 
     def resolved(self) -> Self:
-        output_dir = self.output.output_dir or f"output/{PurePath(self.model.model).name}"
-        return replace(self, output=replace(self.output, output_dir=output_dir))._with_batch_devices()._with_defaults()
+        return replace(self, output=self.output.for_model(self.model.model))._with_batch_devices()._with_defaults()
 
     def _with_batch_devices(self) -> Self:
         """A run that goes on with its old options keeps its batch, on any number of ranks."""
@@ -105,33 +108,23 @@ class RLHFArguments(Group):
         return replace(self, distributed=replace(self.distributed, batch_devices=world_size()))
 
     def _with_defaults(self) -> Self:
-        batch, rate = self.batch, self.optimization.learning_rate
+        batch = self.batch
         return replace(
             self,
             optimization=replace(
-                self.optimization,
-                per_device_train_batch_size=batch.device_rows,
-                learning_rate=LEARNING_RATES[self.tuner.tuner_type] if rate is None else rate,
+                self.optimization.for_tuner(self.tuner.tuner_type), per_device_train_batch_size=batch.device_rows
             ),
             grpo=replace(
                 self.grpo,
                 steps_per_generation=self.grpo.steps_per_generation or batch.rollout_rows // batch.micro_batch_rows,
                 generation_batch_size=batch.rollout_rows,
             ),
-            evaluation=self._resolved_evaluation(),
-        )
-
-    def _resolved_evaluation(self) -> EvaluationArguments:
-        """The strategy stays None if nothing is evaluated between the first and the last evaluation."""
-        evaluation, saving = self.evaluation, self.output.save_strategy
-        strategy = evaluation.eval_strategy
-        if strategy is None and (evaluation.eval_steps or saving != "no"):
-            strategy = "steps" if evaluation.eval_steps else saving
-        return replace(
-            evaluation,
-            eval_strategy=strategy,
-            eval_steps=evaluation.eval_steps or (self.output.save_steps if strategy == "steps" else None),
-            num_generations_eval=evaluation.num_generations_eval or self.grpo.num_generations,
+            data=replace(self.data, max_length=self.data.max_length or self.turns.default_max_length(self.sampling)),
+            reward=replace(self.reward, reward_funcs=self.turns.with_gym_reward(self.reward.reward_funcs)),
+            evaluation=replace(
+                self.evaluation.beside(self.output),
+                num_generations_eval=self.evaluation.num_generations_eval or self.grpo.num_generations,
+            ),
         )
 
     def undecided(self) -> tuple[str, ...]:
@@ -139,9 +132,9 @@ class RLHFArguments(Group):
 
     def problems(self) -> Iterator[str]:
         if self.rlhf_type in OTHER_SWIFT_TYPES:
-            yield f"--rlhf_type {self.rlhf_type} is not supported. rlft trains with {join_words([*RLHF_TYPES], 'or')}."
+            yield f"--rlhf_type {self.rlhf_type} is not supported. rlft trains with {join_words(ALL_TYPES, 'or')}."
         elif self.rlhf_type not in RLHF_TYPES:
-            yield _not_a_choice("rlhf_type", self.rlhf_type, [*RLHF_TYPES])
+            yield _not_a_choice("rlhf_type", self.rlhf_type, ALL_TYPES)
         if not self.data.dataset:
             yield "--dataset is required: a file, a folder or a hub id with the prompts."
         if not (self.reward.reward_funcs or self.reward.reward_model or self.asks_for_teacher):
@@ -153,10 +146,9 @@ class RLHFArguments(Group):
         yield from self._resume_problems()
         if self.grpo.async_generate:
             yield from self.engine.async_problems()
-        if self.optimization.max_steps == 0:
-            yield "--max_steps 0 would train nothing. Use -1 to follow num_train_epochs, or --dry_run true to check."
-        if self.model.quant_method and self.tuner.tuner_type != "lora":
-            yield f"--quant_method {self.model.quant_method} freezes the weights, so it needs --tuner_type lora."
+        if self.grpo.async_generate and self.turns.enabled:
+            yield "--async_generate only samples single turns. Drop it to use tools, a scheduler or an environment."
+        yield from self.tuner.problems_with(self.model)
         if self.model.quant_method and self.layout.sharded:
             yield "FSDP2 cannot shard the weights of --quant_method. Drop that, or --fsdp and --deepspeed."
         yield from version_problems("trl")

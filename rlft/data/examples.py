@@ -89,8 +89,8 @@ class Encoder:
             text = whole.removeprefix(prompt).removesuffix(closing)
         elif chat.reply.get("tool_calls"):
             raise BadRow("no chat template writes these tool calls as a continuation of the prompt")
-        elif prompt.rstrip().endswith("<think>") and text.startswith("<think>"):  # the template has opened it
-            text = text.removeprefix("<think>").lstrip("\n")
+        elif self.template.is_chat and prompt.rstrip().endswith("<think>"):  # opened by the template
+            text = text.removeprefix("<think>").lstrip("\n") if "</think>" in text else f"\n</think>\n\n{text}"
         return text if text.endswith(self._stops) else text + ending
 
     def _whole(self, chat: Chat) -> str:

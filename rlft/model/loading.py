@@ -9,6 +9,7 @@ import torch
 from transformers import (
     AutoConfig,
     AutoModelForCausalLM,
+    AutoModelForSequenceClassification,
     AutoTokenizer,
     BitsAndBytesConfig,
     GenerationConfig,
@@ -43,7 +44,8 @@ def _source(args: ModelArguments, part: str) -> Iterator[dict[str, Any]]:
     except (OSError, ValueError) as error:
         cause = str(error).strip().split("\n")[0]
         raise UserError(
-            f"Cannot load the {part} of {args.model!r}: {cause}\nGive a Hugging Face id or a causal language model's folder."
+            f"Cannot load the {part} of {args.model!r}: {cause}\n"
+            "Give a Hugging Face id or a causal language model's folder."
         ) from error
 
 
@@ -73,13 +75,23 @@ def choose_dtype(args: ModelArguments, config: PreTrainedConfig, device: torch.d
     return torch.float32 if device.type == "cpu" else config.dtype or torch.float32
 
 
-def load_model(args: ModelArguments, device: torch.device) -> PreTrainedModel:
-    """The frozen model on `device` with `--adapters` attached, in eval mode: dropout is never on."""
+def load_model(args: ModelArguments, device: torch.device, classifier: bool = False) -> PreTrainedModel:
+    """The frozen model on `device` with `--adapters` attached, in eval mode: dropout is never on.
+
+    A `classifier` gives one score, from a head that is new unless the model has one.
+    """
     config = load_config(args)
+    has_scores = any(name.endswith("ForSequenceClassification") for name in config.architectures or ())
+    if has_scores and not (classifier and config.num_labels == 1):
+        raise UserError(
+            f"{args.model!r} is a classifier, which cannot be --model here. A reward model goes in --reward_model."
+        )
     dtype = choose_dtype(args, config, device)
     options: dict[str, Any] = {"dtype": dtype, "device_map": {"": device}}
     if getattr(config.get_text_config(), "attn_logit_softcapping", None):
         options["attn_implementation"] = "eager"  # SDPA drops the cap without a word
+    if classifier:
+        options["num_labels"] = 1
     if args.quant_method:
         options["quantization_config"] = BitsAndBytesConfig(
             load_in_4bit=args.quant_bits == 4,
@@ -88,9 +100,10 @@ def load_model(args: ModelArguments, device: torch.device) -> PreTrainedModel:
             bnb_4bit_compute_dtype=dtype,
             bnb_4bit_use_double_quant=True,
         )
+    kind = AutoModelForSequenceClassification if classifier else AutoModelForCausalLM
     with _source(args, "weights") as source:
-        model, report = AutoModelForCausalLM.from_pretrained(args.model, output_loading_info=True, **source, **options)
-    if missing := sorted(report["missing_keys"]):
+        model, report = kind.from_pretrained(args.model, output_loading_info=True, **source, **options)
+    if missing := sorted(set(report["missing_keys"]) - ({"score.weight"} if classifier else set())):
         raise UserError(
             f"{args.model!r} lacks {len(missing)} weights of a causal language model, such as {missing[0]}. "
             "They would start as noise: give a complete model."

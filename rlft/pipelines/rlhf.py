@@ -7,13 +7,14 @@ from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import nn
 from transformers.utils.logging import disable_progress_bar
 
 from rlft.arguments.rlhf import RLHFArguments
+from rlft.arguments.stages import StageArguments
 from rlft.console import as_text, log_to_terminal
 from rlft.model.loading import load_model
 from rlft.model.lora import TRAINED, make_trainable
@@ -51,8 +52,12 @@ class Result:
     evaluations: list[Evaluation]
 
 
-def run(args: RLHFArguments) -> Result | None:
-    """Returns None for a dry run."""
+def run(args: RLHFArguments | StageArguments) -> Any:
+    """Returns a Result, or None for a dry run."""
+    if isinstance(args, StageArguments):
+        from rlft.pipelines import stages
+
+        return stages.run(args)
     log_to_terminal()
     with prepare(args) as job:
         if args.dry_run:
@@ -79,8 +84,8 @@ METHODS = {"grpo": run_grpo, "gkd": run_grpo}
 @contextmanager
 def grpo_trainer(job: Prepared) -> Iterator[Trainer]:
     args = job.args
-    max_length = check_engine(args, job.config, [job.prompts, job.held_out])
-    with World.join(job.device, args) as world, ExitStack() as stack:
+    max_length = check_engine(args, job.config, [job.prompts, job.held_out], job.max_prompt_length)
+    with World.join(job.device, args.layout, args.distributed.ddp_timeout) as world, ExitStack() as stack:
         folder = Path(world.on_main(lambda: str(stack.enter_context(claimed_folder(args, job.source)))))
         model, reference = _load_models(args, world)
         policy = _policy(model, TRAINED, args, world)
@@ -142,9 +147,10 @@ def _sampler(job: Prepared, engine: Engine, model: nn.Module, optimizer: Optimiz
     sampling = sampling_of(args.sampling, args.model, job.tokenizer)
     make_room = partial(offloaded, args.engine, model, optimizer.adamw)
     shares_engine = world.size > 1 and (args.engine.mode == "server" or args.engine.vllm_tensor_parallel_size > 1)
-    alone = not (world.layout.sharded or shares_engine or args.engine.offload_model)
+    takes_turns = world.size > 1 and job.turns is not None
+    alone = not (world.layout.sharded or shares_engine or takes_turns or args.engine.offload_model)
     steps = job.schedule.total_steps
-    return Sampler(engine, sampling, job.tokenizer, job.rewards, world, Stopwatch(), steps, make_room, alone)
+    return Sampler(engine, sampling, job.tokenizer, job.rewards, world, Stopwatch(), steps, make_room, alone, job.turns)
 
 
 def _plan(job: Prepared, policy: Policy, optimizer: Optimizer, folder: Path) -> str:

@@ -13,9 +13,11 @@ from importlib.metadata import distributions
 from pathlib import Path
 from typing import Any
 
+from rlft.arguments.fields import Group
 from rlft.arguments.parsing import to_dict
 from rlft.arguments.rlhf import RLHFArguments
 from rlft.arguments.saved import ARGS, MANIFEST, Saved, checkpoints_in, runs_in
+from rlft.arguments.stages import StageArguments
 from rlft.errors import UserError
 
 logger = logging.getLogger(__name__)
@@ -25,7 +27,7 @@ LOGS = ("logging.jsonl", "completions.jsonl")
 
 
 @contextmanager
-def claimed_folder(args: RLHFArguments, source: Saved | None) -> Iterator[Path]:
+def claimed_folder(args: RLHFArguments | StageArguments, source: Saved | None) -> Iterator[Path]:
     """The run's folder, locked until the block or the process ends. A run resumed from output_dir stays in its own."""
     folder = Path(str(args.output.output_dir))
     in_place = source is not None and source.path.parent in {path.resolve() for path in (folder, *runs_in(folder))}
@@ -47,9 +49,9 @@ def claimed_folder(args: RLHFArguments, source: Saved | None) -> Iterator[Path]:
             logger.warning("Cannot lock %s (%s), so nothing keeps a second run out of it.", folder, error.strerror)
         used = checkpoints_in(folder) or any((folder / name).exists() for name in LOGS)
         if used and not in_place and args.checkpoint.resume_from_checkpoint != "auto":
+            resume = " To go on with it, give --resume_from_checkpoint auto." * isinstance(args, RLHFArguments)
             raise UserError(
-                f"{folder} already holds a run. Go on with it by --resume_from_checkpoint auto, "
-                "or choose another --output_dir, or use --add_version true."
+                f"{folder} already holds a run. Choose another --output_dir, or use --add_version true.{resume}"
             )
         yield folder
 
@@ -138,13 +140,13 @@ def tidy(folder: Path, rewards: Mapping[int, float], limit: int | None) -> None:
         shutil.rmtree(path.rename(draft_of(path)))  # half a checkpoint never has a checkpoint's name
 
 
-def describe(args: RLHFArguments) -> dict[str, Any]:
+def describe(args: Group) -> dict[str, Any]:
     """What args.json holds. It is also a recipe for the same run."""
     versions = {name: found.version for name in PACKAGES for found in distributions(name=name)}
     return to_dict(args) | {"resume_from_checkpoint": None, "versions": versions}
 
 
-def write_args(folder: Path, args: RLHFArguments) -> None:
+def write_args(folder: Path, args: Group) -> None:
     write_json(folder / ARGS, describe(args))
 
 

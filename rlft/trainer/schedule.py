@@ -39,6 +39,11 @@ class Schedule:
             return optimization.max_steps
         return max(1, math.ceil(round(optimization.num_train_epochs * self.steps_per_epoch, 6)))
 
+    @property
+    def warmup_steps(self) -> int:
+        optimization = self.args.optimization
+        return optimization.warmup_steps or math.ceil(optimization.warmup_ratio * self.total_steps)
+
     def prompt_indices(self, position: int) -> list[int]:
         """The batch that starts `position` prompts into the run."""
         epoch, start = divmod(position, self.prompts_per_epoch)
@@ -51,8 +56,7 @@ class Schedule:
         """The rates of transformers' schedulers of the same names."""
         optimization, kind = self.args.optimization, self.args.optimization.lr_scheduler_type
         assert optimization.learning_rate is not None
-        warmup = optimization.warmup_steps or math.ceil(optimization.warmup_ratio * self.total_steps)
-        if steps_done < warmup:
+        if steps_done < (warmup := self.warmup_steps):
             return optimization.learning_rate * steps_done / warmup
         progress = (steps_done - warmup) / max(1, self.total_steps - warmup)
         factor = {"cosine": (1 + math.cos(math.pi * progress)) / 2, "linear": 1 - progress}.get(kind, 1.0)

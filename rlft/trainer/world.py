@@ -14,7 +14,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from rlft.arguments.distributed import Layout
-from rlft.arguments.rlhf import RLHFArguments
+from rlft.arguments.world import world_size
 from rlft.errors import CollectiveError, RunError, UserError
 from rlft.rollout.ranks import gather_json
 from rlft.trainer.lifeline import lifeline
@@ -35,20 +35,20 @@ class World:
 
     @classmethod
     @contextmanager
-    def join(cls, device: torch.device, args: RLHFArguments) -> Iterator["World"]:
+    def join(cls, device: torch.device, layout: Layout, patience: int) -> Iterator["World"]:
         """A process group that the caller has set up is used, and left standing."""
-        size, timeout = args.batch.world_size, timedelta(seconds=args.distributed.ddp_timeout)
+        size, timeout = world_size(), timedelta(seconds=patience)
         with ExitStack() as leaving:
-            if (size > 1 or args.layout.sharded) and not dist.is_initialized():
+            if (size > 1 or layout.sharded) and not dist.is_initialized():
                 _start_group(device, size, timeout)
                 leaving.callback(lambda: dist.is_initialized() and dist.destroy_process_group())  # vLLM may be first
             if size == 1:
-                yield cls(device, args.layout)
+                yield cls(device, layout)
                 return
             host = dist.new_group(backend="gloo", timeout=timeout)
             leaving.callback(dist.destroy_process_group, host)
             leaving.enter_context(lifeline(timeout))
-            yield cls(device, args.layout, dist.get_rank(), size, host)
+            yield cls(device, layout, dist.get_rank(), size, host)
 
     @property
     def is_main(self) -> bool:

@@ -1,0 +1,15 @@
+# Prefer bare JSON to a wordy reply. Small enough for a CPU.
+#   rlft rlhf examples/stages/dpo.yaml
+rlhf_type: dpo
+beta: 0.1
+
+model: HuggingFaceTB/SmolLM2-135M-Instruct
+dataset: examples/stages/pairs.jsonl
+split_dataset_ratio: 0.25
+
+tuner_type: lora
+learning_rate: 1e-4
+per_device_train_batch_size: 4
+gradient_checkpointing: false
+num_train_epochs: 2
+output_dir: output/dpo
