@@ -15,18 +15,18 @@ _LETTERS = "abcdefghijklmnopqrst"
 FIRST_WORD = 4 + len(_LETTERS)
 
 
-def _shape(family: str, hidden: int, mlp: int, layers: int, heads: int, kv_heads: int, **more: object) -> dict:
+def make_shape(family: str, hidden: int, mlp: int, layers: int, heads: int, kv_heads: int, **more: object) -> dict:
     sizes = dict(hidden_size=hidden, intermediate_size=mlp, num_hidden_layers=layers, vocab_size=151_936)
     return dict(sizes, model_type=family, num_attention_heads=heads, num_key_value_heads=kv_heads, **more)
 
 
 SHAPES = {
-    "tiny": _shape("qwen2", 64, 128, 2, 4, 2, vocab_size=512, tie_word_embeddings=True),  # for a smoke run on a CPU
-    "0.5b": _shape("qwen2", 896, 4864, 24, 14, 2, tie_word_embeddings=True),  # Qwen2.5-0.5B
-    "1.5b": _shape("qwen2", 1536, 8960, 28, 12, 2, tie_word_embeddings=True),  # Qwen2.5-1.5B
-    "8b": _shape("qwen3", 4096, 12288, 36, 32, 8, head_dim=128),  # Qwen3-8B
+    "tiny": make_shape("qwen2", 64, 128, 2, 4, 2, vocab_size=512, tie_word_embeddings=True),  # for a smoke run on a CPU
+    "0.5b": make_shape("qwen2", 896, 4864, 24, 14, 2, tie_word_embeddings=True),  # Qwen2.5-0.5B
+    "1.5b": make_shape("qwen2", 1536, 8960, 28, 12, 2, tie_word_embeddings=True),  # Qwen2.5-1.5B
+    "8b": make_shape("qwen3", 4096, 12288, 36, 32, 8, head_dim=128),  # Qwen3-8B
     # Qwen3-30B-A3B, cut to 6 of its 48 layers
-    "moe": _shape("qwen3_moe", 2048, 6144, 6, 32, 4, head_dim=128, num_experts=128, moe_intermediate_size=768),
+    "moe": make_shape("qwen3_moe", 2048, 6144, 6, 32, 4, head_dim=128, num_experts=128, moe_intermediate_size=768),
 }
 
 

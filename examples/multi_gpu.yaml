@@ -7,6 +7,7 @@ model: Qwen/Qwen2.5-1.5B-Instruct
 tuner_type: full
 learning_rate: 1e-6
 per_device_train_batch_size: 32
+# fsdp: true  # for a model whose optimizer does not fit on one GPU
 
 dataset: openai/gsm8k:main
 val_dataset: openai/gsm8k:main#256  # from the test split
@@ -16,3 +17,4 @@ num_generations: 8
 max_completion_length: 512
 num_train_epochs: 1
 save_steps: 100
+save_total_limit: 2

@@ -44,8 +44,9 @@ def shard(model: nn.Module, layout: Layout, device: torch.device) -> None:
             mp_policy=MixedPrecisionPolicy(reduce_dtype=torch.float32, cast_forward_inputs=False),
             offload_policy=CPUOffloadPolicy(pin_memory=device.type == "cuda") if layout.offload else OffloadPolicy(),
         )
-        sharded.set_gradient_divide_factor(1.0)  # the rows' weights already hold the whole normaliser
-        sharded.set_force_sum_reduction_for_comms(True)
+        if mesh.size() > 1:  # a sum and not a mean: the rows' weights already hold the whole normaliser
+            sharded.set_gradient_divide_factor(1.0)
+            sharded.set_force_sum_reduction_for_comms(True)
         # FSDP2 swaps in a subclass. The fast paths and transformers itself know a module by these names.
         for name in ("__name__", "__qualname__", "__module__"):
             setattr(type(unit), name, getattr(stock, name))

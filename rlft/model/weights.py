@@ -57,6 +57,21 @@ def policy_weights(model: nn.Module, merge: bool = True) -> Iterator[tuple[str, 
         yield from revert_weight_conversion(base, tensors).items()
 
 
+def gathered_copy(model: nn.Module) -> PreTrainedModel:
+    """A sharded model as a plain one on the compute device, with the trained adapter merged."""
+    base = causal_lm(model)
+    with torch.device("meta"):
+        plain = type(base)(base.config)  # FSDP2's subclass constructs the stock class
+    tied = _is_tied(base) and not breaks_tie(base)
+    for key, layer, name in _slots(base, "", saved_only=False):
+        if not (tied and layer is base.get_output_embeddings() and name == "weight"):
+            owner, value = plain.get_submodule(key.rpartition(".")[0]), merged_weight(layer, name)
+            setattr(owner, name, nn.Parameter(value, requires_grad=False) if name in owner._parameters else value)
+    if tied:
+        plain.get_output_embeddings().weight = plain.get_input_embeddings().weight
+    return plain.eval()
+
+
 def adapter_weights(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
     """Yield the trained LoRA factors under PEFT's checkpoint names, with each layer's scale folded into B."""
     for path, layer in model.named_modules():
@@ -97,14 +112,14 @@ def _factors(layer: nn.Module) -> Iterator[tuple[str, Tensor]]:
             yield key, factor
 
 
-def _slots(module: nn.Module, prefix: str) -> Iterator[tuple[str, nn.Module, str]]:
+def _slots(module: nn.Module, prefix: str, saved_only: bool = True) -> Iterator[tuple[str, nn.Module, str]]:
     """Yield (state-dict key without PEFT's wrappers, outermost wrapper, attribute) for each saved tensor."""
     inner = _unwrapped(module)
     for name, _ in chain(inner.named_parameters(recurse=False), inner.named_buffers(recurse=False)):
-        if name not in inner._non_persistent_buffers_set:
+        if not (saved_only and name in inner._non_persistent_buffers_set):
             yield prefix + name, module, name
     for name, child in inner.named_children():
-        yield from _slots(child, f"{prefix}{name}.")
+        yield from _slots(child, f"{prefix}{name}.", saved_only)
 
 
 def _is_adapted(layer: nn.Module) -> bool:

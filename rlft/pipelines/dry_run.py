@@ -14,6 +14,7 @@ from rlft.data import Prompt, PromptSet
 from rlft.model.loading import choose_dtype, load_config
 from rlft.model.lora import make_trainable
 from rlft.model.memory import GIB, LOSS_WORKSPACE, ActivationCost, free_bytes, optimizer_bytes
+from rlft.model.sharding import gathered_bytes
 from rlft.pipelines.prepare import Prepared
 from rlft.rewards import Sample
 from rlft.rewards.answers import gold_answers
@@ -137,7 +138,9 @@ def _memory(job: Prepared, lengths: list[int]) -> Iterator[str]:
     args, config = job.args, job.config.get_text_config()
     dtype = choose_dtype(args.model, job.config, job.device)
     with torch.device("meta"):
-        model = AutoModelForCausalLM.from_config(job.config, trust_remote_code=args.model.trust_remote_code)
+        model = AutoModelForCausalLM.from_config(
+            job.config, dtype=dtype, trust_remote_code=args.model.trust_remote_code
+        )
         total = model.num_parameters()
         embeddings = {
             p for layer in (model.get_input_embeddings(), model.get_output_embeddings()) for p in layer.parameters()
@@ -147,13 +150,21 @@ def _memory(job: Prepared, lengths: list[int]) -> Iterator[str]:
     trained = sum(p.numel() for p in model.parameters() if p.requires_grad)
     weights = (total - quantised) * dtype.itemsize + quantised * args.model.quant_bits / 8
     is_full = args.tuner.tuner_type == "full"
-    longest = max(lengths) + args.sampling.max_completion_length
+    longest = job.turns.max_length if job.turns else max(lengths) + args.sampling.max_completion_length
     cost = ActivationCost.of(job.config, dtype, fused=job.device.type == "cuda")
-    parts = {
+    state = {
         f"{total:,} weights in {str(dtype).removeprefix('torch.')}": weights,
         f"gradients and optimizer for {trained:,} of them": optimizer_bytes(trained, dtype),
         "a reference model": weights if args.needs_reference and (is_full or args.grpo.ref_model) else 0,
         "the teacher": _teacher_weights(job) * dtype.itemsize,
+    }
+    layout = args.layout
+    if layout.sharded:
+        state = {f"a rank's slice of {name}": size / args.batch.world_size for name, size in state.items()}
+    if layout.offload:
+        yield f"{sum(state.values()) / GIB:7.2f} GiB  of host memory for each rank: its slices of weights and optimizer"
+    parts = ({} if layout.offload else state) | {
+        "the layers that FSDP2 has gathered": gathered_bytes(model, layout),
         f"activations of one row of {longest:,} tokens, recomputed": longest * cost.checkpointed,
         "the loss's workspace": min(LOSS_WORKSPACE, longest * config.vocab_size * 8),
         "vLLM's copy of the weights": weights if args.engine.mode == "colocate" else 0,

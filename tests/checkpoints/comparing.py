@@ -43,7 +43,7 @@ def assert_close_run(actual, expected, tolerance=1e-5):
         pair = (tensors(Path(run, part), prefix) for run in (actual, expected))
         assert relative_error(*pair) < tolerance, (actual, part, prefix)
     for own, other in zip(metrics(actual), metrics(expected), strict=True):
-        assert own == pytest.approx(other, rel=10 * tolerance, abs=tolerance)
+        assert own == pytest.approx(other, rel=10 * tolerance, abs=tolerance), (own, other)
 
 
 def second_step_in_two_layouts(job, one, other):

@@ -9,7 +9,6 @@ import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from pathlib import Path
 
 import psutil
@@ -23,7 +22,7 @@ from rlft.trainer import lifeline
 from rlft.trainer.loop import Trainer
 from rlft.trainer.optimizer import Optimizer
 from tests.checkpoints.comparing import Mishap, assert_close_run, assert_same_run, assert_same_weights
-from tests.distributed.processes import run, started, statuses, train, wait_for
+from tests.distributed.processes import is_alive, run, started, statuses, train, wait_for
 from tests.trainer.runs import options, read_log
 
 # Steps straddle rollouts, so that a stop leaves rows in the queue. Rollouts follow 0, 1, 3 and 4 finished steps.
@@ -256,9 +255,3 @@ def test_ranks_do_not_outlive_a_killed_launcher(job, tmp_path):
             for rank in filter(is_alive, ranks):
                 rank.kill()
     assert len(ranks) == 2 and "its launcher is gone" in (tmp_path / "output.txt").read_text()
-
-
-def is_alive(process):
-    with suppress(psutil.NoSuchProcess):
-        return process.status() != psutil.STATUS_ZOMBIE
-    return False

@@ -5,9 +5,10 @@ import os
 import socket
 import sys
 import time
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
+import psutil
 from transformers.utils.logging import disable_progress_bar
 
 import rlft
@@ -66,6 +67,12 @@ def run(ranks, folder, function, *arguments, status=0):
 def train(*jobs):
     for job in jobs:
         rlft.rlhf(**job)
+
+
+def is_alive(process):
+    with suppress(psutil.NoSuchProcess):
+        return process.status() != psutil.STATUS_ZOMBIE
+    return False
 
 
 def wait_for(condition, seconds=DEADLINE):

@@ -17,6 +17,8 @@ from rlft.arguments.rlhf import RLHFArguments
 from rlft.errors import UserError
 from rlft.model import sharding
 from rlft.pipelines import rlhf
+from rlft.rollout.embedded import engine as embedded
+from rlft.rollout.embedded import forward
 from rlft.trainer import tensor_files
 from tests.checkpoints.comparing import assert_close_moments, assert_close_run, second_step_in_two_layouts, tensors
 from tests.distributed.processes import run, train
@@ -90,6 +92,28 @@ def test_fsdp_in_half_precision_is_close_to_ddp(model_dir, tmp_path, tuner, dtyp
     first, second = second_step_in_two_layouts(job | dict(sync_ref_model=True), FSDP, DDP)
     run(2, tmp_path, train, first, second)
     assert_close_moments(first, second, 0.03)
+
+
+def train_with_gathered_copies(job):
+    """As on a GPU with room to spare, where only the engine's self-check runs in lockstep."""
+    forward.GATHERED_SHARE["cpu"] = 0.5
+    generate = embedded.generate
+
+    def checked(decoder, *rest):
+        assert decoder.forward.has_whole_weights
+        return generate(decoder, *rest)
+
+    embedded.generate = checked
+    train(job)
+
+
+@pytest.mark.parametrize(("family", "tuner"), [("qwen2", "full"), ("gemma3_text", "lora"), ("qwen3_moe", "full")])
+def test_sampling_from_a_gathered_copy_changes_nothing(tmp_path, family, tuner):
+    model = save_model(tmp_path / "model", family)
+    alone, sharded = (options(model, tmp_path / name, **STEPS, tuner_type=tuner) for name in "ab")
+    run(1, tmp_path, train, alone)
+    assert "Warning" not in run(2, tmp_path, train_with_gathered_copies, sharded | FSDP)
+    assert_close_run(sharded["output_dir"], alone["output_dir"])
 
 
 def watch_memory(job):

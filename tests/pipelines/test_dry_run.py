@@ -31,6 +31,13 @@ def test_a_dry_run_shows_the_job_without_weights_or_output(options, tmp_path, ca
     assert not (tmp_path / "run").exists()
 
 
+def test_the_memory_estimate_follows_the_layout(options, capsys, monkeypatch):
+    monkeypatch.setenv("NPROC_PER_NODE", "2")
+    for preset, expected in (("zero3", "a rank's slice of gradients"), ("zero3_offload", "of host memory")):
+        rlft.rlhf(**options, reward_funcs=["format"], tuner_type="full", deepspeed=preset)
+        assert expected in capsys.readouterr().out
+
+
 def test_a_dry_run_finds_a_reward_that_fails_on_real_rows(options):
     with pytest.raises(RunError, match=r"rows.csv:2, the reward <lambda> raised TypeError"):
         rlft.rlhf(**options, reward_funcs=[lambda completions, answer: [a + 1 for a in answer]])

@@ -1,4 +1,4 @@
-"""Calls to the model's own forward: in lockstep on all ranks under FSDP2, and otherwise with LoRA merged."""
+"""Calls to the model's own forward: with whole, merged weights if they fit, and else under FSDP2 in lockstep."""
 
 import copy
 from collections.abc import Iterator, Sequence
@@ -20,9 +20,11 @@ from rlft.errors import CollectiveError
 from rlft.model.lora import causal_lm, lora_layers
 from rlft.model.memory import free_bytes
 from rlft.model.overrides import Override
-from rlft.model.weights import merged_weight
+from rlft.model.weights import gathered_copy, merged_weight
 
 OUT_OF_MEMORY = "Out of memory while sampling. Lower --max_completion_length or --max_length, or add GPUs."
+# The most of its free memory that a rank gives to a whole copy of a sharded model. Ranks on a CPU share one memory.
+GATHERED_SHARE = {"cuda": 0.5, "cpu": 0.0}
 
 
 def _is_mergeable(layer: LoraLayer) -> bool:
@@ -50,7 +52,7 @@ class Forward:
 
     def __call__(self, input_ids: Tensor, last: int = 1, **inputs: Any) -> Any:
         """The model's output, with logits for at least the `last` positions."""
-        self._any_rank_busy(True)
+        self._on_any_rank(True)
         return self._call(input_ids, last, **inputs)
 
     def plain(self, token_ids: Sequence[int], last: int) -> Tensor:
@@ -59,7 +61,7 @@ class Forward:
 
     def finish(self) -> None:
         """Join the all-gathers of ranks that still decode, then leave the weights sharded."""
-        while self._any_rank_busy(False):
+        while self._on_any_rank(False):
             self._call(torch.zeros(1, 1, dtype=torch.long, device=self.device), 1, use_cache=False)
         for module in self.sharded:
             module.reshard()
@@ -88,8 +90,13 @@ class Forward:
         return rows * length * (32 * self.config.hidden_size * self.dtype.itemsize + per_pair * length)
 
     def merged(self) -> "Forward":
-        """The same function without adapter layers, where memory allows. All other weights are shared."""
+        """The same function without adapter layers or shards, where memory allows. Other weights are shared."""
         adapted = [layer for layer in lora_layers(self.model) if _is_mergeable(layer)]
+        if self.sharded:  # gathering once is far cheaper than for every token
+            size = sum(parameter.numel() * parameter.itemsize for parameter in self.model.parameters())
+            fits = size <= GATHERED_SHARE[self.device.type] * free_bytes(self.device)
+            can_merge = len(adapted) == len(list(lora_layers(self.model)))
+            return self if self._on_any_rank(not (fits and can_merge)) else Forward(gathered_copy(self.model))
         if not adapted or not self.has_whole_weights:
             return self
         if sum(layer.weight.nbytes for layer in adapted) > free_bytes(self.device) / 2:
@@ -119,9 +126,9 @@ class Forward:
                 raise CollectiveError(OUT_OF_MEMORY) from error
             raise
 
-    def _any_rank_busy(self, busy: bool) -> bool:
-        if not self.sharded:
-            return busy
-        count = torch.tensor(int(busy), device=self.device)
+    def _on_any_rank(self, condition: bool) -> bool:
+        if not self.sharded or dist.get_world_size() == 1:
+            return condition
+        count = torch.tensor(int(condition), device=self.device)
         dist.all_reduce(count)
-        return busy or bool(count)
+        return condition or bool(count)
