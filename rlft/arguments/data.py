@@ -70,7 +70,8 @@ class DataArguments(TemplateArguments):
     strict: bool = option(True, "Stop at a row that gives no usable prompt. With false, skip and count such rows.")
     max_length: int | None = option(
         None,
-        "The most tokens in a prompt; longer ones are dropped and counted. Default: what the model's context allows.",
+        "The most tokens in a prompt; longer ones are dropped and counted. Default: what the model's context allows, "
+        "or less in rollouts of several turns, whose history it also bounds.",
         at_least=1,
         aliases=("max_prompt_length",),
     )

@@ -19,7 +19,7 @@ NEUTRAL = """
     push_to_hub=false vllm_pipeline_parallel_size=1 vllm_data_parallel_size=1 vllm_enable_expert_parallel=false
     safe_serialization=true logging_first_step=true create_checkpoint_symlink=true eval_use_evalscope=false
     swanlab_mode=cloud train_dataloader_shuffle=true early_stop_interval=0 bnb_4bit_use_double_quant=true
-    seq_kd=false offload_teacher_model=false
+    seq_kd=false offload_teacher_model=false lmdeploy_tp=1
 """
 
 # Flags that leave the update as it is, or where rlft differs on purpose. Each gets a notice.
@@ -63,9 +63,10 @@ IGNORED = {
 
 # Flags that would change the result, and that rlft lacks. Each is an error, unless it is empty or neutral.
 REFUSED = {
-    "rollouts have one turn, without tools or environments": """
-        multi_turn_scheduler multi_turn_func max_turns completion_length_limit_scope use_gym_env gym_env
-        context_manager agent_template""",
+    "only `rlft rlhf` runs turns, also when a server samples them": """
+        multi_turn_scheduler max_turns completion_length_limit_scope use_gym_env gym_env""",
+    "turns follow from --tools or a --multi_turn_scheduler, in the model's own template, and are never rewritten": """
+        multi_turn_func context_manager agent_template""",
     "a teacher is loaded beside the student, and its whole distribution is used": """
         teacher_model_server teacher_tag_key gkd_logits_topk seq_kd""",
     "RLSD and SDAR are not implemented; --teacher_kl_coef adds a teacher's signal": "advantage_reweight rlsd_* sdar_*",
@@ -92,6 +93,7 @@ REFUSED = {
         disable_auto_column_mapping train_dataloader_shuffle""",
     "give vLLM's own argument in --vllm_engine_kwargs": """
         vllm_quantization vllm_enable_expert_parallel vllm_speculative_config vllm_reasoning_parser""",
+    "an LMDeploy server uses one GPU; start one for each": "lmdeploy_tp",
     "set SWANLAB_MODE instead": "swanlab_mode",
     "results stay on this machine; upload them with `hf upload`": "push_to_hub hub_model_id hub_private_repo",
 }

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Literal, Self
 
 from rlft.arguments.fields import Group, option
+from rlft.arguments.grpo import SamplingArguments
 
 GYM_SCHEDULER, GYM_REWARD = "gym_scheduler", "gym_reward"
 _LEAST_HISTORY = 8192
@@ -47,9 +48,12 @@ class TurnArguments(Group):
     def enabled(self) -> bool:
         return bool(self.tools or self.multi_turn_scheduler)
 
-    def default_max_length(self, max_completion_length: int) -> int | None:
+    def default_max_length(self, sampling: SamplingArguments) -> int | None:
         """Engines are sized for the longest trajectory, and a model's whole context can be far more than they hold."""
-        return max(_LEAST_HISTORY, (self.max_turns or 1) * max_completion_length) if self.enabled else None
+        return max(_LEAST_HISTORY, (self.max_turns or 1) * sampling.max_completion_length) if self.enabled else None
+
+    def with_gym_reward(self, rewards: tuple[str | Callable, ...]) -> tuple[str | Callable, ...]:
+        return (*(each for each in rewards if each != GYM_REWARD), GYM_REWARD) if self.use_gym_env else rewards
 
     def resolved(self) -> Self:
         scheduler = self.multi_turn_scheduler or (GYM_SCHEDULER if self.gym_env else None)

@@ -58,7 +58,7 @@ class PromptSet(Sequence[Prompt]):
     """Prompts that fit, in the order of their files. Each is tokenised when it is read."""
 
     def __init__(self, scan: "Scan", indices: np.ndarray, dropped: int) -> None:
-        self._spool, self._template, self._indices = scan.spool, scan.template, indices
+        self._spool, self.template, self._indices = scan.spool, scan.template, indices
         self.columns = tuple(scan.columns)
         self.has_references = scan.has_references  # whether any row has a gold answer
         self.dropped = dropped  # overlong prompts
@@ -68,7 +68,7 @@ class PromptSet(Sequence[Prompt]):
 
     def most_tokens(self, exact_above: int) -> int:
         """No prompt is longer than this. It is the longest one's length if that exceeds `exact_above`."""
-        template, most = self._template, 0
+        template, most = self.template, 0
         for index in self._indices.tolist():
             chat = read_chat(self._spool[index][1], template.system)
             if (bound := template.most_tokens(chat)) > most:
@@ -86,8 +86,8 @@ class PromptSet(Sequence[Prompt]):
 
     def _prompt(self, index: int) -> Prompt:
         source, row = self._spool[int(self._indices[index])]
-        chat = read_chat(row, self._template.system)
-        if not (token_ids := self._template.encode(chat)):
+        chat = read_chat(row, self.template.system)
+        if not (token_ids := self.template.encode(chat)):
             raise UserError(
                 f"{source}: the model's tokenizer turns this prompt into no tokens. Is it the right tokenizer?"
             )

@@ -3,13 +3,13 @@
 import hashlib
 import logging
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
 from dataclasses import dataclass
 
 import torch
 from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
-from rlft.arguments.distillation import teacher_signal_problems
+from rlft.arguments.distillation import teacher_prompt_problems
 from rlft.arguments.fields import options_of
 from rlft.arguments.parsing import refuse
 from rlft.arguments.resuming import changes, describe_change
@@ -25,6 +25,8 @@ from rlft.rewards import Rewards
 from rlft.trainer.dashboards import check_dashboards
 from rlft.trainer.schedule import Schedule
 from rlft.trainer.teacher import check_teacher, teacher_source
+from rlft.turns.rollout import Turns
+from rlft.turns.toolbox import with_tools
 
 logger = logging.getLogger(__name__)
 
@@ -43,6 +45,7 @@ class Prepared:
     digest: str  # of the prompts, in their order
     source: Saved | None  # the checkpoint to resume from
     has_teacher: bool
+    turns: Turns | None
 
 
 @contextmanager
@@ -60,10 +63,10 @@ def prepare(args: RLHFArguments) -> Iterator[Prepared]:
     digest, source = _digest(prompts, schedule), args.resume_source()
     if source:
         _check_source(source, schedule, digest)
-    with closing(Rewards(args, tokenizer, device)) as rewards:
+    with closing(Rewards(args, tokenizer, device)) as rewards, _turns(args, prompts, limit) as turns:
         for part in filter(None, (prompts, held_out)):
             rewards.check(part)
-        parts = limit, prompts, held_out, rewards, schedule, digest, source, has_teacher
+        parts = limit, prompts, held_out, rewards, schedule, digest, source, has_teacher, turns
         yield Prepared(args, device, config, tokenizer, *parts)
 
 
@@ -71,21 +74,28 @@ def _load_data(
     args: RLHFArguments, tokenizer: PreTrainedTokenizerBase, limit: int
 ) -> tuple[PromptSet, PromptSet | None, bool]:
     """The prompts, those held out, and whether the run has a teacher."""
-    named, is_gkd = args.distillation, args.rlhf_type == "gkd"
+    named, is_gkd, data = args.distillation, args.rlhf_type == "gkd", with_tools(args.data, args.turns.tools)
     if not (is_gkd or named.coefficient):
-        return *load_prompts(args.data, tokenizer, limit), False
+        return *load_prompts(data, tokenizer, limit), False
     replies = None
     if is_gkd and named.lmbda < 1:
         replies = Replies(stop_token_ids(args.model, tokenizer), args.sampling.max_completion_length)
-    prompts, held_out = load_taught_prompts(args.data, tokenizer, limit, replies)
+    prompts, held_out = load_taught_prompts(data, tokenizer, limit, replies)
     if prompts.has_teacher_prompts:
-        refuse(list(teacher_signal_problems(args)))
+        refuse(list(teacher_prompt_problems(args)))
     elif args.asks_for_teacher and not named.teacher_model:
         raise UserError(
             "The model would be its own teacher on its own prompts, and learn nothing from that. "
             f"Give --teacher_model, or a teacher_prompt column. The columns are {list(prompts.columns)}."
         )
     return prompts, held_out, args.asks_for_teacher or prompts.has_teacher_prompts
+
+
+def _turns(args: RLHFArguments, prompts: PromptSet, max_prompt_length: int) -> AbstractContextManager[Turns | None]:
+    if not args.turns.enabled:
+        return nullcontext()
+    stops = stop_token_ids(args.model, prompts.template.tokenizer)
+    return closing(Turns.of(args, prompts.template, stops, max_prompt_length + args.sampling.max_completion_length))
 
 
 def _digest(prompts: PromptSet, schedule: Schedule) -> str:

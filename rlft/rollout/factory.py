@@ -18,16 +18,25 @@ from rlft.rollout.requirements import require
 logger = logging.getLogger(__name__)
 
 
-def check_engine(args: RLHFArguments, config: PreTrainedConfig, prompts: Sequence[PromptSet | None]) -> int:
+def check_engine(
+    args: RLHFArguments, config: PreTrainedConfig, prompts: Sequence[PromptSet | None], max_prompt_length: int
+) -> int:
     """Fail before any weights are loaded if the engine cannot be used. Returns the `max_length` of `make_engine`."""
     completion = args.sampling.max_completion_length
 
     def needed(context: int) -> int:
         """Prompts are tokenised only where their size in bytes leaves a doubt that they fit."""
+        if args.turns.enabled:  # any trajectory may grow to the limit
+            return completion + max_prompt_length
         return completion + max(part.most_tokens(context - completion) for part in prompts if part)
 
     if args.engine.mode == "embedded":
         return 0  # it sizes itself for each batch
+    if getattr(config, "quantization_config", None):
+        raise UserError(
+            f"{args.model.model} is saved quantised, and vLLM and LMDeploy cannot update such weights. "
+            "Give the unquantised model with --quant_method bnb, or use the embedded engine."
+        )
     if args.engine.mode == "colocate":
         require("vllm")
         _check_sharing(args.batch.world_size, args.engine.vllm_tensor_parallel_size)

@@ -19,6 +19,7 @@ from rlft.trainer.rows import Row
 from rlft.trainer.sampler import Draw, Sampler
 from rlft.trainer.schedule import Schedule
 from rlft.trainer.teacher import Teacher
+from rlft.turns.episode import Trajectory
 
 
 @dataclass
@@ -103,7 +104,8 @@ class Experience:
         for row, advantage in zip(rows, values, strict=True):
             row.advantage = advantage
         if self.args.output.log_completions:
-            prompts = [self.sampler.tokenizer.decode(list(group.prompt.token_ids)) for group in groups]
+            texts = {ids: self.sampler.tokenizer.decode(list(ids)) for ids in {row.prompt_ids for row in rows}}
+            prompts = [texts[row.prompt_ids] for row in rows]
             self.reporter.completions(step + 1, completion_records(groups, prompts, values, self.sampler.rewards.names))
         return rows
 
@@ -150,9 +152,11 @@ class Experience:
         completion = draw.completions[index]
         trained = not (self.args.objective.overlong_filter and completion.finish_reason == "length")
         loss_mask = torch.full((len(completion.token_ids),), trained)
-        prompt = draw.prompts[index // draw.group_size]
+        prompt_ids = draw.prompts[index // draw.group_size].token_ids
+        if isinstance(completion, Trajectory):
+            prompt_ids, loss_mask = tuple(completion.prompt_ids), loss_mask & torch.tensor(completion.loss_mask)
         logprobs = torch.tensor(completion.logprobs)[loss_mask]
-        return Row(prompt.token_ids, torch.tensor(completion.token_ids), loss_mask, rollout_logprobs=logprobs)
+        return Row(prompt_ids, torch.tensor(completion.token_ids), loss_mask, rollout_logprobs=logprobs)
 
     def _replace_flat_groups(self, groups: list[Group], rows: list[Row], step: int) -> tuple[list[Group], list[Row]]:
         """DAPO's dynamic sampling. If the extra draws fall short, groups without spread fill the batch."""

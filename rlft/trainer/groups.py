@@ -14,6 +14,7 @@ from rlft.rewards import Rewards
 from rlft.rollout.engine import Completion
 from rlft.trainer.advantages import total_rewards
 from rlft.trainer.sampler import Draw, Verdict
+from rlft.turns.episode import Trajectory, trajectory_metrics
 
 
 @dataclass
@@ -42,7 +43,8 @@ def make_groups(draw: Draw, verdicts: list[Verdict], rewards: Rewards) -> list[G
 
 def group_metrics(groups: Sequence[Group], reward_names: Sequence[str]) -> dict[str, float]:
     completions = [completion for group in groups for completion in group.completions]
-    lengths = [len(completion.token_ids) for completion in completions]
+    trajectories = [completion for completion in completions if isinstance(completion, Trajectory)]
+    lengths = [sum(map(len, each.reply_ids)) for each in trajectories] or [len(each.token_ids) for each in completions]
     of_rewards = {
         "reward": torch.cat([group.totals for group in groups]).mean().item(),
         "reward_std": sum(_std(group.totals) for group in groups) / len(groups),
@@ -54,6 +56,8 @@ def group_metrics(groups: Sequence[Group], reward_names: Sequence[str]) -> dict[
         "completions/max_length": max(lengths),
         "completions/clipped_ratio": sum(c.finish_reason == "length" for c in completions) / len(lengths),
     }
+    if trajectories:
+        metrics |= trajectory_metrics(trajectories)
     for name, column in zip(reward_names, torch.cat([group.scores for group in groups]).T, strict=True):
         metrics[f"rewards/{name}/mean"] = _known(column).mean().item()
         metrics[f"rewards/{name}/std"] = _std(_known(column))
@@ -67,15 +71,17 @@ def group_metrics(groups: Sequence[Group], reward_names: Sequence[str]) -> dict[
 def completion_records(
     groups: Sequence[Group], prompts: Sequence[str], advantages: Sequence[float], reward_names: Sequence[str]
 ) -> Iterator[dict[str, Any]]:
-    remaining = iter(advantages)
-    for number, (group, prompt) in enumerate(zip(groups, prompts, strict=True)):
+    """`prompts` and `advantages` have one entry per completion."""
+    remaining = zip(prompts, advantages, strict=True)
+    for number, group in enumerate(groups):
         for completion, text, verdict in zip(group.completions, group.texts, group.verdicts, strict=True):
+            prompt, advantage = next(remaining)
             yield verdict["extras"] | {
                 "group": number,
                 "prompt": prompt,
                 "completion": text,
                 "rewards": dict(zip(reward_names, verdict["scores"], strict=True)),
-                "advantage": next(remaining),
+                "advantage": advantage,
                 "finish_reason": completion.finish_reason,
             }
 

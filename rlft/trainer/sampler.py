@@ -16,6 +16,8 @@ from rlft.rewards.sample import Sample
 from rlft.rollout.engine import Completion, Engine, Request, Sampling
 from rlft.trainer.stopwatch import Stopwatch
 from rlft.trainer.world import World
+from rlft.turns.episode import Trajectory
+from rlft.turns.rollout import Turns
 
 Verdict = dict[str, Any]  # one completion's `scores`, and the `extras` and `metrics` that its rewards logged
 
@@ -42,6 +44,7 @@ class Sampler:
     total_steps: int
     make_room: Callable[[], AbstractContextManager[None]]
     samples_alone: bool  # see World.together
+    turns: Turns | None = None
     stale: bool = True  # the policy has changed since the engine last took its weights
 
     def draw(self, prompts: Sequence[Prompt], group_size: int, stream: str, position: int, step: int) -> Draw:
@@ -60,17 +63,17 @@ class Sampler:
     def draw_own(self, prompts: Sequence[Prompt], group_size: int, stream: str, position: int, step: int) -> Draw:
         """This rank's groups. A sample's seed follows from `stream` and its place in it, whoever samples it."""
         places = self.world.share(range(len(prompts)))
-        requests = [
-            Request(prompts[place].token_ids, sample_seed(f"{stream}/{position + place}/{member}"))
+        starts = [
+            (prompts[place], sample_seed(f"{stream}/{position + place}/{member}"))
             for place in places
             for member in range(group_size)
         ]
-        completions = self.engine.generate(requests, self.sampling)
+        completions = self._complete(starts)
         own = self.world.share(prompts)
         texts = reply_texts(completions, self.tokenizer, self.sampling)
         samples = [
-            Sample(own[i // group_size], completion.token_ids, text, completion.finish_reason)
-            for i, (completion, text) in enumerate(zip(completions, texts, strict=True))
+            c.as_sample(prompt) if isinstance(c, Trajectory) else Sample(prompt, c.token_ids, text, c.finish_reason)
+            for (prompt, _), c, text in zip(starts, completions, texts, strict=True)
         ]
         judge = partial(self._judge, samples, step)
         verdicts = cache(judge) if self.rewards.needs_main_thread else in_background(judge).result
@@ -78,12 +81,17 @@ class Sampler:
 
     def gather(self, own: Draw, prompts: Sequence[Prompt]) -> Draw:
         entries = self.world.gather([(vars(c), text) for c, text in zip(own.completions, own.texts, strict=True)])
-        completions = [Completion(**fields) for fields, _ in entries]
+        completions = [(Trajectory if self.turns else Completion)(**fields) for fields, _ in entries]
         return Draw(prompts, own.group_size, completions, [text for _, text in entries], own.own_verdicts)
 
     def verdicts(self, draw: Draw) -> list[Verdict]:
         with self.stopwatch.time("reward"):
             return self.world.gather(self.world.together(draw.own_verdicts, alone=True))
+
+    def _complete(self, starts: list[tuple[Prompt, int]]) -> list[Completion]:
+        if self.turns:
+            return [*self.turns.play(self.engine, self.sampling, starts, self.world.gather)]
+        return self.engine.generate([Request(prompt.token_ids, seed) for prompt, seed in starts], self.sampling)
 
     def _judge(self, samples: list[Sample], step: int) -> list[Verdict]:
         scores = self.rewards.score(samples, step, self.total_steps)

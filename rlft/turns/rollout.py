@@ -13,7 +13,7 @@ from rlft.arguments.turns import TurnArguments
 from rlft.data.layouts import BadRow
 from rlft.data.prompt import Prompt
 from rlft.data.template import Template
-from rlft.errors import RunError, UserError
+from rlft.errors import CollectiveError, RunError, UserError
 from rlft.plugins import describe, swift_stand_in
 from rlft.rewards.runners import Failed, in_background
 from rlft.rollout.engine import Completion, Engine, Request, Sampling
@@ -81,9 +81,10 @@ class Turns:
     def _play(self, engine: Engine, sampling: Sampling, busy: dict[Episode, Future], gather: Callable) -> None:
         """`busy` holds the episodes that are not over. Each one's future says whether it wants another reply."""
         patience = _LEAST_PATIENCE
+        problems: list[str] = []  # this rank's, which all ranks raise together
         while True:
             done, _ = wait(busy.values(), patience)
-            problems = [str(future.exception()) for future in done if future.exception()]
+            problems += [str(future.exception()) for future in done if future.exception()]
             for episode in [e for e, future in busy.items() if future in done and not problems and not future.result()]:
                 del busy[episode]
             rooms = {e: min(sampling.max_tokens, e.limit - len(e.token_ids)) for e in busy if busy[e] in done}
@@ -99,7 +100,13 @@ class Turns:
             # A long episode waits for a narrower call, if this one could run past the engine's context.
             ready = [episode for episode in rooms if len(episode.token_ids) + width <= self.max_length]
             started = time.monotonic()
-            completions = engine.generate([_request(episode) for episode in ready], replace(sampling, max_tokens=width))
+            try:
+                completions = engine.generate(list(map(_request, ready)), replace(sampling, max_tokens=width))
+            except CollectiveError:
+                raise
+            except RunError as error:
+                problems.append(str(error))
+                continue
             patience = max(_LEAST_PATIENCE, _PATIENCE_SHARE * (time.monotonic() - started))
             for episode, completion in zip(ready, completions, strict=True):
                 busy[episode] = self._work(self._advance, episode, _cut(completion, rooms[episode]))

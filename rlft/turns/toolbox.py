@@ -40,6 +40,8 @@ def find_tools(entries: Sequence[str | Callable]) -> dict[str, Callable]:
 
 def with_tools(data: DataArguments, entries: Sequence[str | Callable]) -> DataArguments:
     """The options with which the chat template describes these tools in every prompt."""
+    if not entries:
+        return data
     from transformers.utils import get_json_schema  # which a tool's process does without
 
     schemas = []

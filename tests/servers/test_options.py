@@ -108,7 +108,7 @@ def test_models_that_an_engine_cannot_update_are_refused_at_the_start():
         make_engine(args, tied, make_tokenizer(), 100)
     model.config.quantization_config = {"quant_method": "awq"}
     with pytest.raises(UserError, match=r"saved quantised.*embedded engine"):
-        check_engine(args, model.config, [])
+        check_engine(args, model.config, [], max_prompt_length=100)
 
 
 def test_a_server_needs_no_training_dependency():
