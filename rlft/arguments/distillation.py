@@ -63,7 +63,7 @@ def method_problems(args: "RLHFArguments") -> Iterator[str]:
     elif named.teacher_model and not named.coefficient:
         yield "--teacher_kl_coef 0 leaves --teacher_model unused. Drop one of them."
     elif args.asks_for_teacher:
-        yield from teacher_signal_problems(args)
+        yield from _teacher_signal_problems(args)
     elif args.grpo.num_generations < 2:
         yield "--num_generations must be at least 2, since GRPO without a teacher compares a prompt's completions."
 
@@ -83,7 +83,14 @@ def _gkd_problems(args: "RLHFArguments") -> Iterator[str]:
         yield "--async_generate samples every batch ahead, so in GKD it needs --lmbda 1."
 
 
-def teacher_signal_problems(args: "RLHFArguments") -> Iterator[str]:
+def teacher_prompt_problems(args: "RLHFArguments") -> Iterator[str]:
+    """For a job whose data turns out to have prompts for a teacher."""
+    yield from _teacher_signal_problems(args)
+    if args.turns.multi_turn_scheduler:
+        yield "A scheduler or an environment may rewrite the prompt, so the data cannot have a teacher_prompt column."
+
+
+def _teacher_signal_problems(args: "RLHFArguments") -> Iterator[str]:
     """For GRPO with a teacher."""
     for name in "off_policy_sequence_mask_delta", "use_liger_loss":
         if value_of(args, name) != options_of(type(args))[name].default:

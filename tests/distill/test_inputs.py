@@ -54,6 +54,12 @@ def test_conflicting_options_are_refused(options, message):
         ({"question": "a", "teacher_prompt": ["b"]}, dict(lmbda=1), r"jsonl:1: column 'teacher_prompt' must hold text"),
         ({"question": "a", "teacher_prompt": ""}, dict(lmbda=1), "its own teacher"),
         ({"question": "a"}, dict(rlhf_type="grpo", teacher_kl_coef=1), "its own teacher"),
+        (LESSONS[0], dict(multi_turn_scheduler="gym_scheduler"), "cannot have a teacher_prompt"),
+        (
+            LESSONS[0],
+            dict(rlhf_type="grpo", reward_funcs="format", num_generations=2, use_liger_loss=True),
+            "per token",
+        ),
     ],
 )
 def test_rows_that_cannot_teach_are_refused_before_the_weights_load(model_dir, tmp_path, row, options, message):

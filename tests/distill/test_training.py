@@ -1,6 +1,7 @@
 """Whole distillation steps against stock models, and runs that must learn."""
 
 import copy
+from dataclasses import replace
 
 import pytest
 import torch
@@ -112,6 +113,28 @@ def test_a_teacher_adds_to_each_tokens_advantage_in_grpo(model_dir, teacher_dir,
             return sum(terms) / len(rows)
 
         assert assert_gradient_is(trainer, rows, loss_of)[0]["teacher_kl"] > 0
+
+
+def test_tokens_outside_the_loss_are_read_by_both_models_and_not_compared(model_dir, teacher_dir, tmp_path):
+    teacher = AutoModelForCausalLM.from_pretrained(teacher_dir, attn_implementation="eager")
+    with trainer_for(gkd(model_dir, tmp_path, teacher_model=teacher_dir, lmbda=0, temperature=1)) as trainer:
+        rows = [replace(row, loss_mask=torch.arange(len(row.token_ids)) % 3 != 1) for row in trainer.experience.take(0)]
+
+        def loss_of(student):
+            pairs = (
+                [each[row.loss_mask].log_softmax(1) for each in both_logits(student, teacher, row)] for row in rows
+            )
+            return torch.cat([divergences(*pair, 0.5) for pair in pairs]).mean()
+
+        assert_gradient_is(trainer, rows, loss_of)
+
+
+@pytest.mark.parametrize("layout", [{}, pytest.param({"fsdp_offload": True}, marks=pytest.mark.gpu)], ids=str)
+def test_bfloat16_is_close_to_float32(model_dir, teacher_dir, tmp_path, layout):
+    job = dict(teacher_model=teacher_dir, lmbda=0, sft_alpha=0.01)
+    expected = gradients(gkd(model_dir, tmp_path / "a", **job))[0]
+    actual = gradients(gkd(model_dir, tmp_path / "b", torch_dtype="bfloat16", **job, **layout))[0]
+    assert relative_error(actual, expected) < 0.1
 
 
 def test_long_teacher_prompts_do_not_switch_the_rope_of_other_rows(tmp_path):

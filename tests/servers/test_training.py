@@ -10,6 +10,7 @@ import pytest
 
 import rlft
 from tests.servers.helpers import Deployment
+from tests.tiny import save_model
 from tests.trainer.runs import options, read_log
 
 pytestmark = pytest.mark.vllm
@@ -48,6 +49,13 @@ def test_sampling_during_the_update_is_one_step_behind(job):
     log = read_log(rlft.rlhf(**job | {"async_generate": True, "learning_rate": 1e-4}).folder)
     assert [line.get("rollout/staleness", 0) for line in log] == [0, 1, 1]
     assert log[0]["rollout/logprob_gap"] < 1e-4 < log[2]["rollout/logprob_gap"]
+
+
+@pytest.mark.parametrize("mode", ["colocate"])
+def test_distillation_samples_from_the_student(job, tmp_path):
+    teacher = save_model(tmp_path / "teacher", seed=1)
+    log = read_log(rlft.rlhf(**job | {"rlhf_type": "gkd", "teacher_model": teacher, "lmbda": 1}).folder)
+    assert all(line["divergence"] > 0 and line["rollout/logprob_gap"] < 1e-4 for line in log)
 
 
 @pytest.mark.parametrize(
