@@ -62,6 +62,8 @@ def test_help_lists_every_option(name, capsys):
     ("words", "status"),
     [
         (["rlhf", "--help"], 0),
+        (["sft", "--help"], 0),
+        (["rlhf", "--rlhf_type", "dpo", "--model", "x", "--top_k", "1"], 2),
         (["rlhf", "--model", "x", "--betta", "1"], 2),
         (["deploy", "--port", "x"], 2),
         (["report", "nowhere"], 2),

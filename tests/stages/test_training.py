@@ -125,6 +125,13 @@ def test_sft_takes_the_mean_over_a_steps_reply_tokens_however_it_is_split(train,
     assert relative_error(update(split.checkpoint, model_dir), update(whole.checkpoint, model_dir)) < 1e-3
 
 
+def test_epochs_keep_their_short_last_batch_and_a_constant_rate_warms_up(train):
+    sizes = {"per_device_train_batch_size": 3, "gradient_accumulation_steps": 2, "max_steps": -1, "num_train_epochs": 2}
+    result = train("sft", **sizes, save_strategy="epoch", learning_rate=1e-3, warmup_ratio=0.5)
+    assert [line["learning_rate"] for line in read_log(result.folder)] == pytest.approx([0, 5e-4, 1e-3, 1e-3])
+    assert sorted(path.name for path in result.folder.glob("checkpoint-*")) == ["checkpoint-2", "checkpoint-4"]
+
+
 def test_two_ranks_make_the_update_of_one(train, options, model_dir, tmp_path):
     shared = options | LINEAR | {"val_dataset": options["dataset"] + "#3", "per_device_train_batch_size": 4}
     (recipe := tmp_path / "recipe.json").write_text(json.dumps(shared | {"output_dir": str(tmp_path / "two")}))
