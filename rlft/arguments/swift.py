@@ -19,6 +19,7 @@ NEUTRAL = """
     push_to_hub=false vllm_pipeline_parallel_size=1 vllm_data_parallel_size=1 vllm_enable_expert_parallel=false
     safe_serialization=true logging_first_step=true create_checkpoint_symlink=true eval_use_evalscope=false
     swanlab_mode=cloud train_dataloader_shuffle=true early_stop_interval=0 bnb_4bit_use_double_quant=true
+    resume_only_model=false ignore_data_skip=false
     seq_kd=false offload_teacher_model=false lmdeploy_tp=1
 """
 
@@ -94,6 +95,8 @@ REFUSED = {
     "give vLLM's own argument in --vllm_engine_kwargs": """
         vllm_quantization vllm_enable_expert_parallel vllm_speculative_config vllm_reasoning_parser""",
     "an LMDeploy server uses one GPU; start one for each": "lmdeploy_tp",
+    "a resumed run restores everything; to start from a checkpoint's weights, give it as --model or --adapters": """
+        resume_only_model ignore_data_skip""",
     "set SWANLAB_MODE instead": "swanlab_mode",
     "results stay on this machine; upload them with `hf upload`": "push_to_hub hub_model_id hub_private_repo",
 }

@@ -16,6 +16,7 @@ from transformers.utils.logging import disable_progress_bar
 from rlft.arguments.rlhf import RLHFArguments
 from rlft.arguments.stages import StageArguments
 from rlft.console import as_text, log_to_terminal
+from rlft.errors import UserError
 from rlft.model.loading import load_model
 from rlft.model.lora import TRAINED, make_trainable
 from rlft.model.policy import Policy
@@ -86,6 +87,7 @@ def grpo_trainer(job: Prepared) -> Iterator[Trainer]:
     args = job.args
     max_length = check_engine(args, job.config, [job.prompts, job.held_out], job.max_prompt_length)
     with World.join(job.device, args.layout, args.distributed.ddp_timeout) as world, ExitStack() as stack:
+        _check_same_job(job, world)
         folder = Path(world.on_main(lambda: str(stack.enter_context(claimed_folder(args, job.source)))))
         model, reference = _load_models(args, world)
         policy = _policy(model, TRAINED, args, world)
@@ -108,6 +110,15 @@ def grpo_trainer(job: Prepared) -> Iterator[Trainer]:
         checkpoints.start_from(trainer.progress())
         with closing(experience), reporter:
             yield trainer
+
+
+def _check_same_job(job: Prepared, world: World) -> None:
+    facts = {"--dataset": job.digest, "--resume_from_checkpoint": job.source and job.source.step}
+    if differing := [flag for flag, fact in facts.items() if len(set(world.gather([fact]))) > 1]:
+        raise UserError(
+            f"The ranks find different things under {' and '.join(differing)}. "
+            "Every machine needs the same data and, to resume, the same run folder."
+        )
 
 
 def _load_models(args: RLHFArguments, world: World) -> tuple[nn.Module, Reference | None]:

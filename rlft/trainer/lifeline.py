@@ -3,12 +3,16 @@
 import os
 import threading
 import time
+import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from datetime import timedelta
 
 import torch
 import torch.distributed as dist
+
+from rlft.console import as_text
+from rlft.errors import RunError, UserError
 
 BEAT_SECONDS = 0.5
 GRACE_SECONDS = 15  # for the ranks that share an error to report it themselves
@@ -27,8 +31,13 @@ def lifeline(timeout: timedelta) -> Iterator[None]:
     thread.start()
     try:
         yield
-    except BaseException:
+    except BaseException as error:
         failed.set()
+        left.set()
+        thread.join(GRACE_SECONDS / 3)
+        if thread.is_alive():  # the error is this rank's alone, and torchrun may end it before it is reported
+            cause = error if isinstance(error, RunError | UserError) else traceback.format_exc()
+            _say(f"Error on rank {group.rank()}: {cause}")
         raise
     finally:
         left.set()
@@ -54,7 +63,10 @@ def _watch(group: dist.ProcessGroup, launcher: int | None, left: threading.Event
             healthy_at = time.monotonic()
         left.wait(BEAT_SECONDS)
     if not left.is_set():
-        message = f"Error: rank {group.rank()} stops, because {problem}. Go on with --resume_from_checkpoint auto.\n"
-        with suppress(OSError):
-            os.write(2, message.encode())
+        _say(f"Error: rank {group.rank()} stops, because {problem}. Go on with --resume_from_checkpoint auto.")
         os._exit(1)
+
+
+def _say(message: str) -> None:
+    with suppress(OSError):
+        os.write(2, as_text(f"{message}\n").encode())

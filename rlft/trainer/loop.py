@@ -52,6 +52,7 @@ class Trainer:
                     self.checkpoints.save(progress, resumable=not self.args.checkpoint.save_only_model)
                 if self.step >= self.schedule.total_steps:
                     break
+                self.optimizer.world.heed_signals()
                 self.train_step()
                 progress = self.progress()
 

@@ -70,8 +70,7 @@ def rewind(folder: Path, step: int, evaluated: bool) -> None:
         shutil.rmtree(draft)
     logs = [folder / name for name in LOGS if (folder / name).exists()]
     if later := [path for saved_at, path in checkpoints_in(folder).items() if saved_at > step]:
-        aside = folder / f"superseded-{len(list(folder.glob('superseded-*')))}-{datetime.now():%Y%m%d-%H%M%S}"
-        aside.mkdir()
+        aside = _set_aside(folder)
         for log in logs:
             shutil.copy(log, aside)
         for path in reversed(later):
@@ -128,16 +127,29 @@ def tidy(folder: Path, rewards: Mapping[int, float], limit: int | None) -> None:
     last = max(checkpoints)
     best = max(checkpoints.keys() & rewards, key=lambda step: (rewards[step], step), default=last)
     for name, step in (("last", last), ("best", best)):
-        link = folder / f".{name}.partial"
-        link.unlink(missing_ok=True)
-        link.symlink_to(checkpoints[step].name)
-        if (folder / name).is_dir() and not (folder / name).is_symlink():  # a copy of the run has followed the link
-            shutil.rmtree(folder / name)
-        link.replace(folder / name)
+        try:
+            _point(folder / name, checkpoints[step].name)
+        except OSError as error:  # a mounted bucket has no links
+            logger.warning("Cannot link %s to %s: %s", folder / name, checkpoints[step].name, error.strerror)
     flush(folder)
     spare = [path for step, path in checkpoints.items() if step not in (last, best)]
     for path in spare[: max(0, len(checkpoints) - limit)] if limit else ():
         shutil.rmtree(path.rename(draft_of(path)))  # half a checkpoint never has a checkpoint's name
+
+
+def _point(link: Path, target: str) -> None:
+    draft = draft_of(link)
+    draft.unlink(missing_ok=True)
+    draft.symlink_to(target)
+    if link.exists() and not link.is_symlink():  # a copy of the run has followed the link
+        link.rename(_set_aside(link.parent) / link.name)
+    draft.replace(link)
+
+
+def _set_aside(folder: Path) -> Path:
+    aside = folder / f"superseded-{len(list(folder.glob('superseded-*')))}-{datetime.now():%Y%m%d-%H%M%S}"
+    aside.mkdir()
+    return aside
 
 
 def describe(args: Group) -> dict[str, Any]:

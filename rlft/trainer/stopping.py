@@ -68,5 +68,7 @@ def resume_command(args: RLHFArguments, checkpoint: Path) -> str:
         variables["NNODES"] = str(ranks // per_node)
         variables |= {name: os.environ.get(name, "") for name in ("MASTER_ADDR", "MASTER_PORT")} | {"NODE_RANK": "0"}
     words = [f"{name}={shlex.quote(value)}" for name, value in variables.items()]
-    words.append(shlex.join(["rlft", "rlhf", str(checkpoint / ARGS), "--resume_from_checkpoint", str(checkpoint)]))
+    words.append(
+        shlex.join(["rlft", "rlhf", str(checkpoint.parent / ARGS), "--resume_from_checkpoint", str(checkpoint)])
+    )
     return " ".join(words) + "  # on each machine, with its own NODE_RANK" * (ranks > per_node)

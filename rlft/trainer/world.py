@@ -100,6 +100,9 @@ class World:
             raise Interrupted(number)
         return result
 
+    def heed_signals(self) -> None:
+        self.together(lambda: None)
+
     def on_main(self, work: Callable[[], Any]) -> Any:
         """The first rank's JSON-able result, or its error, on every rank."""
         return self.gather(self.together(lambda: [work()] if self.is_main else [], stoppable=False))[0]

@@ -1,6 +1,7 @@
 """However a run ends, it can go on, and ends with the weights of one that was left alone."""
 
 import itertools
+import math
 import os
 import random
 import resource
@@ -13,15 +14,17 @@ from pathlib import Path
 
 import psutil
 import pytest
+import torch
 
 import rlft
 from rlft.arguments.saved import checkpoints_in, flaw
-from rlft.errors import RunError
+from rlft.errors import RunError, UserError
+from rlft.model.policy import Policy
 from rlft.rollout.embedded import EmbeddedEngine
 from rlft.trainer import lifeline
 from rlft.trainer.loop import Trainer
 from rlft.trainer.optimizer import Optimizer
-from tests.checkpoints.comparing import Mishap, assert_close_run, assert_same_run, assert_same_weights
+from tests.checkpoints.comparing import Mishap, assert_close_run, assert_same_run, assert_same_weights, tensors
 from tests.distributed.processes import is_alive, run, started, statuses, train, wait_for
 from tests.trainer.runs import options, read_log
 
@@ -126,6 +129,21 @@ def test_a_signal_does_not_wait_for_a_slow_reward(job, tmp_path):
     assert max(saved_steps(job)) == 3
 
 
+def sleep_in_the_step(job):
+    Trainer.train_step = lambda _: (print("stepping", flush=True), time.sleep(600))
+    fail(job, KeyboardInterrupt)
+
+
+def test_a_second_ctrl_c_quits_at_once(job, tmp_path):
+    log = tmp_path / "output.txt"
+    with started(1, log, sleep_in_the_step, job) as processes:
+        wait_for(lambda: log.exists() and "stepping" in log.read_text())
+        os.kill(processes[0].pid, signal.SIGINT)
+        assert statuses(processes, 1.5) == [None]
+        os.kill(processes[0].pid, signal.SIGINT)
+        assert statuses(processes, 60) == [0]
+
+
 def test_a_run_on_another_thread_saves_on_an_error(job):
     with ThreadPoolExecutor() as pool, pytest.raises(RunError, match="boom"):
         pool.submit(rlft.rlhf, **job | dict(reward_funcs=[Mishap("error")])).result()
@@ -215,7 +233,7 @@ def test_one_ranks_engine_error_does_not_strand_ranks_that_decode_in_lockstep(jo
 
 def hang_beside(job, event):
     """Rank 0 is in no collective when rank 1 ends, so only its lifeline can tell."""
-    lifeline.GRACE_SECONDS = 1
+    lifeline.GRACE_SECONDS = 2
     ending = (lambda _: os.kill(os.getpid(), signal.SIGKILL)) if event == "SIGKILL" else None
     Trainer.train_step = ending if os.environ["RANK"] == "1" else lambda _: time.sleep(600)
     train(job)
@@ -225,7 +243,48 @@ def hang_beside(job, event):
 def test_when_one_rank_dies_the_others_exit(job, tmp_path, event, status):
     with started(2, tmp_path / "output.txt", hang_beside, job, event) as processes:
         assert statuses(processes, 60) == [1, status]
-    assert "rank 0 stops" in (tmp_path / "output.txt").read_text()
+    output = (tmp_path / "output.txt").read_text()
+    assert "rank 0 stops" in output
+    assert event != "bug" or output.index("Error on rank 1") < output.index("rank 0 stops")
+
+
+def run_out_of_memory(job):
+    def learn(*_, **__):
+        raise torch.OutOfMemoryError
+
+    lifeline.GRACE_SECONDS = 2
+    if os.environ["RANK"] == "1":
+        Policy.learn = learn
+    train(job)
+
+
+@pytest.mark.parametrize(("fsdp", "advice"), [(False, "--max_completion_length"), (True, "--max_tokens_per_pass")])
+def test_one_rank_out_of_memory_ends_all_with_advice(job, tmp_path, fsdp, advice):
+    assert advice in run(2, tmp_path, run_out_of_memory, job | dict(fsdp=fsdp), status=1)
+
+
+def spoil_one_gradient(job):
+    learn = Policy.learn
+    if os.environ["RANK"] == "1":
+        Policy.learn = lambda *arguments, **settings: learn(*arguments, **settings | dict(loss_scale=math.nan))
+    fail(job, RunError)
+
+
+@pytest.mark.parametrize("fsdp", [False, True])
+def test_one_ranks_gradient_that_is_not_finite_reaches_no_weights(job, tmp_path, fsdp):
+    assert "not finite in 3 steps" in run(2, tmp_path, spoil_one_gradient, job | dict(fsdp=fsdp))
+    torch.testing.assert_close(tensors(tmp_path / "run" / "last"), tensors(job["model"]), rtol=0, atol=0)
+    run(1, tmp_path, train, job | AUTO)
+
+
+def train_without_a_shared_folder(job):
+    fail(job | dict(output_dir=job["output_dir"] + "-missing" * int(os.environ["RANK"])), UserError)
+
+
+def test_ranks_that_find_different_checkpoints_refuse_to_start(job, undisturbed, tmp_path):
+    assert "same run folder" in run(
+        2, tmp_path, train_without_a_shared_folder, job | AUTO | {"output_dir": str(undisturbed)}
+    )
 
 
 def test_a_rank_that_freezes_is_given_up_on(job, tmp_path):
