@@ -86,7 +86,7 @@ def load_model(args: ModelArguments, device: torch.device, classifier: bool = Fa
         raise UserError(
             f"{args.model!r} is a classifier, which cannot be --model here. A reward model goes in --reward_model."
         )
-    dtype = choose_dtype(args, config, device)
+    dtype = choose_dtype(args, config, find_device())  # `device` may only be where it waits to be sharded
     # Newer releases would fetch kernels from the hub and swap them into the layers.
     options: dict[str, Any] = {"dtype": dtype, "device_map": {"": device}, "use_kernels": False}
     if getattr(config.get_text_config(), "attn_logit_softcapping", None):

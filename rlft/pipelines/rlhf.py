@@ -2,6 +2,7 @@
 
 import logging
 import warnings
+import zlib
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
@@ -127,17 +128,16 @@ def _load_models(args: RLHFArguments, world: World) -> tuple[nn.Module, Referenc
         return model, make_reference(args, model, device)
 
     model, reference = _staged(load, world)
-    if world.layout.sharded:
-        for each in dict.fromkeys([model, reference.model if reference else model]):
-            shard(each, world.layout, world.device)
+    for each in dict.fromkeys([model, reference.model if reference else model]):
+        _spread(each, world)
     return model, reference
 
 
 def _teacher(args: RLHFArguments, student: Passes) -> Teacher:
     own, world = student.policy.model, student.world
     model, adapter = _staged(partial(load_teacher, args, own), world)
-    if world.layout.sharded and model is not own:
-        shard(model, world.layout, world.device)
+    if model is not own:
+        _spread(model, world)
     return Teacher(_policy(model, adapter, args, world), student, args)
 
 
@@ -145,6 +145,15 @@ def _staged(load: Callable[[torch.device], T], world: World) -> T:
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".* to a meta parameter")  # an adapter's values come from the first rank too
         return world.together(partial(load, staging_device(world.layout, world.device)))
+
+
+def _spread(model: nn.Module, world: World) -> None:
+    """NCCL does not notice tensors whose sizes differ between ranks."""
+    tensors = [(name, each.shape, each.dtype) for name, each in (*model.named_parameters(), *model.named_buffers())]
+    if len(set(world.gather([zlib.crc32(repr(tensors).encode())]))) > 1:
+        raise UserError("The ranks have loaded different models. Every machine needs the same files and versions.")
+    if world.layout.sharded:
+        shard(model, world.layout, world.device)
 
 
 def _policy(model: nn.Module, adapter: str | None, args: RLHFArguments, world: World) -> Policy:

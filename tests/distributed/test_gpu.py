@@ -22,10 +22,12 @@ OFFLOAD = dict(deepspeed="zero3_offload")
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @pytest.mark.parametrize(("tuner", "tied"), [("full", False), ("full", True), ("lora", True)])
 def test_offload_takes_the_step_of_a_plain_run_from_its_checkpoint(tmp_path, tuner, tied, dtype):
-    model = save_model(tmp_path / "model", tie_word_embeddings=tied)
-    job = options(model, tmp_path, tuner_type=tuner, torch_dtype=dtype, max_tokens_per_pass=64, sync_ref_model=True)
+    model = save_model(tmp_path / "model", tie_word_embeddings=tied, dtype=getattr(torch, dtype))
+    job = options(model, tmp_path, tuner_type=tuner, torch_dtype=None, max_tokens_per_pass=64, sync_ref_model=True)
     first, second = second_step_in_two_layouts(job, *([OFFLOAD, {}] if tied else [{}, OFFLOAD]))
     logs = [read_log(rlft.rlhf(**each).folder) for each in (first, second)]
+    if tuner == "full":
+        assert {weight.dtype for weight in tensors(tmp_path / "run" / "last").values()} == {getattr(torch, dtype)}
     tolerance = 1e-5 if dtype == "float32" else 0.03
     assert_close_moments(first, second, tolerance)
     assert relative_error(*(tensors(Path(each["output_dir"], "last")) for each in (first, second))) < tolerance

@@ -72,6 +72,21 @@ def test_fsdp_trains_and_saves_experts_and_hybrids(tmp_path, family):
     assert tensors(tmp_path / "1" / "run" / "last").keys() == tensors(tmp_path / "model").keys()
 
 
+def test_all_ranks_choose_one_precision_for_a_bfloat16_model(tmp_path):
+    model = save_model(tmp_path / "model", dtype=torch.bfloat16)
+    assert_layouts_agree(model, tmp_path, [FSDP], torch_dtype=None, max_steps=1)
+
+
+def train_own_model(job, models):
+    with pytest.raises(UserError, match="different models"):
+        rlft.rlhf(**job | dict(model=models[int(os.environ["RANK"])]))
+
+
+def test_ranks_with_different_models_refuse_to_start(model_dir, tmp_path):
+    models = [model_dir, save_model(tmp_path / "other", intermediate_size=64)]
+    run(2, tmp_path, train_own_model, options(model_dir, tmp_path, **FSDP), models)
+
+
 def test_ranks_without_prompts_rows_or_slices_join_in(model_dir, tmp_path):
     """Three ranks share one group of two rows, and adapter matrices of one row."""
     settings = dict(num_generations=2, per_device_train_batch_size=2, tuner_type="lora", lora_rank=1, lora_alpha=4)
