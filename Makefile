@@ -21,7 +21,7 @@ test: .venv/.installed
 	touch $@
 
 test-vllm: .venv/.vllm
-	env -u PYTHONDONTWRITEBYTECODE $(BIN)/pytest -m vllm
+	env -u PYTHONDONTWRITEBYTECODE TORCHDYNAMO_DISABLE=1 VLLM_NO_USAGE_STATS=1 VLLM_HOST_IP=127.0.0.1 $(BIN)/pytest -m vllm
 
 lmdeploy:
 	$(PYTHON) -m venv .venv-lmdeploy

@@ -10,6 +10,7 @@ from hypothesis import settings
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
+    os.environ["VLLM_TARGET_DEVICE"] = "cpu"  # TRL imports vLLM while tests are collected, before rlft can say so
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("seeded")
