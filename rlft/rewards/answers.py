@@ -16,6 +16,14 @@ _TAIL_CHARS = 4000  # how much of the end of a text is searched for an answer th
 _PAIRS_PER_WORKER = 16
 
 _INTEGER = re.compile(r"-?(?:[1-9]\d{0,2}(?:,\d{3}){1,5}|\d{1,18})", re.ASCII)
+_SCIENTIFIC = re.compile(r"-?\d{1,18}(?:\.\d{1,18})?[eE][-+]?\d\d?", re.ASCII)
+_DECIMAL = re.compile(r"-?\d{1,18}\.\d{1,120}", re.ASCII)
+# Dates, and names such as Apollo 11. As maths, 2024-01-02 would equal 2024-02-01, and Apollo 11 any 11.
+_LABEL = re.compile(
+    r"\d{4}[-/]\d\d[-/]\d\d(?:[ T][\d:]+)?|\d\d?[-/.]\d\d?[-/.]\d{4}"
+    r"|(?:\d\d? )?(?:[A-Z][A-Za-z]{2,}[ -])+\d+(?:, \d{4})?"
+)
+_CHOICE = re.compile(r"(?<![\w.])([A-J])[.):]\**(?= )")
 _BRACE = re.compile(r"(?<!\\)[{}]")
 _LISTED = re.compile(r"(?:[ ,;$]|\\[()]|and|or)*")
 _TEXT_COMMAND = re.compile(r"\\(?:text|textbf|mathrm|mathbf|mbox) ?\{([^{}]*)\}")
@@ -46,7 +54,9 @@ def final_answer(text: str) -> Answer:
             text, marked = lines[0], True
     if boxes := _last_boxes(text):
         text, marked = ", ".join(boxes), True
-    return Answer(text.strip()[-_TAIL_CHARS:], marked)
+    text = text.strip()[-_TAIL_CHARS:]
+    # math-verify would read the e of 1e-3 as Euler's number.
+    return Answer(format(Decimal(text), "f") if _SCIENTIFIC.fullmatch(text) else text, marked)
 
 
 def _last_boxes(text: str) -> list[str]:
@@ -77,7 +87,7 @@ def gold_answers(value: Any) -> list[Answer]:
 
 
 def _plain(text: str) -> str:
-    return " ".join(_TEXT_COMMAND.sub(r"\1", text).split()).strip(" *$`").rstrip(" *$.")
+    return " ".join(_TEXT_COMMAND.sub(r"\1", text).split()).strip(" *$€£¥`").rstrip(" *$€£¥.")
 
 
 def quick_verdict(gold: Answer, answer: Answer) -> bool | None:
@@ -85,12 +95,20 @@ def quick_verdict(gold: Answer, answer: Answer) -> bool | None:
     expected, given = _plain(gold.text), _plain(answer.text)
     if expected == given or not given:
         return bool(given) or gold.text == answer.text
-    if not _MATHS.search(expected):  # a word, a name or a choice such as B
-        words = [text.strip(" *.!()\"'").casefold() for text in (expected, _ANSWER_IS.split(given)[-1])]
-        return bool(words[0]) and words[0] == words[1]
+    if not _MATHS.search(expected) or _LABEL.fullmatch(expected):
+        return _same_words(expected, _ANSWER_IS.split(given)[-1])
     if _INTEGER.fullmatch(expected) and _INTEGER.fullmatch(given):
         return int(expected.replace(",", "")) == int(given.replace(",", ""))
+    if _DECIMAL.fullmatch(expected) and _DECIMAL.fullmatch(given) and abs(float(expected)) < 1e-3:
+        return math.isclose(float(expected), float(given), rel_tol=1e-3)  # math-verify rounds to six places
     return None
+
+
+def _same_words(expected: str, given: str) -> bool:
+    expected, given = (text.strip(" *.!()\"'") for text in (expected, given))
+    if _CHOICE.match(given) and _CHOICE.findall(given) == [expected]:  # "B) Paris" picks B, unless it lists others
+        return True
+    return bool(expected) and expected.casefold() == given.casefold()
 
 
 def make_verifier() -> Callable[[tuple[Answer, Answer]], bool]:
@@ -102,7 +120,7 @@ def make_verifier() -> Callable[[tuple[Answer, Answer]], bool]:
     def read(answer: Answer) -> list:
         # math-verify only reads LaTeX between delimiters; of a bare 2\sqrt{3} it would take the 2.
         bare = not _PROSE.search(_TEXT_COMMAND.sub("", answer.text)) and (answer.marked or "\n" not in answer.text)
-        text = f"\\boxed{{{answer.text.rstrip('.').strip('*$ ')}}}" if bare else answer.text
+        text = f"\\boxed{{{answer.text.rstrip('.').strip('*$€£¥ ')}}}" if bare else answer.text
         return parse(text, parsing_timeout=None)
 
     def equal(pair: tuple[Answer, Answer]) -> bool:
