@@ -162,13 +162,15 @@ def _arguments(batch: Batch, swift_style: bool, result: Result) -> dict[str, Any
     rows = (
         s.prompt.columns | {"messages": m, "rollout_infos": s.infos} for s, m in zip(samples, messages, strict=True)
     )
+    cells = {name: [sample.prompt.columns.get(name) for sample in samples] for name in columns}
     return {
-        **{name: [sample.prompt.columns.get(name) for sample in samples] for name in columns},
+        **{name.lower(): values for name, values in cells.items()},  # a spreadsheet's Answer is also `answer`
+        **cells,
         "messages": messages,
         "response_token_ids": [[list(turn) for turn in s.reply_ids or [s.token_ids]] for s in samples],
         "finish_reason": [sample.finish_reason for sample in samples],
         "is_truncated": [sample.finish_reason == "length" for sample in samples],
-        "prompt_id": [sample.prompt.source for sample in samples],
+        "prompt_id": cells.get("prompt_id") or [sample.prompt.source for sample in samples],
         "request_id": ids,
         "rollout_infos": [dict(sample.infos) for sample in samples],
         **({"trajectory_inputs": {i: [row] for i, row in zip(ids, rows, strict=True)}} if samples[0].replies else {}),

@@ -69,8 +69,8 @@ class _Reward:
                 """Name it solution or answer, or rename it: --columns '{"YOUR_COLUMN": "solution"}'"""
             )
         for name in () if self.is_ours else self.signature.required:
-            if name not in columns and name not in PROVIDED:
-                golds = [column for column in columns if column in REFERENCE_COLUMNS and name in REFERENCE_COLUMNS]
+            if name not in (*columns, *map(str.lower, columns), *PROVIDED):
+                golds = [each for each in columns if each.lower() in REFERENCE_COLUMNS and name in REFERENCE_COLUMNS]
                 raise UserError(
                     f"The reward {self.name} takes {name!r}, but the data has no such column."
                     f"{did_you_mean(name, [*columns, *PROVIDED])} The columns are {columns}. "

@@ -80,6 +80,14 @@ def test_a_plugin_can_use_math_verifys_alarms_while_the_trainer_is_on_another_th
     assert in_background(made.score, "0.5", "3").result() == [[1, 0]]
 
 
+def test_columns_arrive_in_lower_case_too_and_a_rows_own_prompt_id_is_kept(job):
+    def read(answer, prompt_id, level=None, **columns):
+        return [answer[0] + prompt_id[0] + level[0] + columns["Answer"][0] + columns["x"][0]]
+
+    row = {"Question": "Q", "Answer": 1, "prompt_id": 20, "Level": 300, "x": 4000, "X": 0}
+    assert job(read, rows=[row]).score("reply") == [[4322]]
+
+
 def test_trl_functions_get_messages_for_chats_and_either_form_for_text(job):
     seen = {}
 
