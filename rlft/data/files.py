@@ -7,12 +7,15 @@ cannot say which line is broken.
 import csv
 import itertools
 import json
+import logging
 import re
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import IO, Any
 
 from rlft.errors import UserError
+
+logger = logging.getLogger(__name__)
 
 Row = dict[str, Any]
 Rows = Iterator[tuple[str, Row]]  # (source, row)
@@ -23,6 +26,7 @@ _CHUNK_CHARS = 2**20
 _MAX_TITLE_LINES = 20
 _NOT_UTF8 = re.compile("[\0\udc80-\udcff]")
 _BETWEEN_ROWS = re.compile(r"[\s,\ufeff]*")
+_DECIMAL_COMMA = re.compile(r"-?[\d.]+,\d+")
 
 SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
 
@@ -99,10 +103,14 @@ def _table_rows(file: IO[str], name: str, is_header: IsHeader) -> Rows:
     lines: Iterable[str] = (_require_utf8(text, name, number) for number, text in enumerate(file, 1))
     head = list(itertools.islice(lines, _MAX_TITLE_LINES))
     titles, delimiter = _find_header(head, "\t" if name.lower().endswith(".tsv") else ",", is_header)
-    reader = csv.reader(itertools.chain(head[titles:], lines), delimiter=delimiter, strict=True)
+    spaced = f"{delimiter} " in "".join(head[titles : titles + 1])  # then that space is part of the delimiter
+    reader = csv.reader(
+        itertools.chain(head[titles:], lines), delimiter=delimiter, skipinitialspace=spaced, strict=True
+    )
     header: list[str] = []
     names: list[str] = []
     line = titles + 1
+    watch_commas = delimiter == ";"  # as spreadsheets save where the comma is the decimal mark
     try:
         for cells in reader:
             source, line = f"{name}:{line}", titles + reader.line_num + 1
@@ -111,6 +119,11 @@ def _table_rows(file: IO[str], name: str, is_header: IsHeader) -> Rows:
             if not header:
                 header = _column_names(cells, source)
             elif (names := [cell.strip() for cell in cells]) != header:  # joined files repeat their header
+                if watch_commas and (number := next(filter(_DECIMAL_COMMA.fullmatch, names), None)):
+                    logger.warning(
+                        "%s: if %s is a decimal, write it with a point. Cells are not converted.", source, number
+                    )
+                    watch_commas = False
                 yield (last := source), _table_row(header, cells, names, source, delimiter)
     except csv.Error as error:
         raise UserError(

@@ -41,6 +41,7 @@ def read_text(content, name):
         ("a.JSON", json.dumps(ROWS, indent=2), [2, 6]),
         ("a.jsonl", json.dumps(ROWS), [1, 1]),
         ("a.csv", CSV, [2, 4]),
+        ("a.csv", 'question, answer\n"Say ""café"",\ntwice", 007\nWhen?, "2024-01-02"\n', [2, 4]),
         ("a.csv", "\ufeff" + CSV + ",\n\n", [2, 4]),
         ("a.csv", 'My questions;\n\n question ;answer;\n"Say ""café"",\ntwice";007;\nWhen?;2024-01-02;', [4, 6]),
         ("a.tsv", 'question\tanswer\n"Say ""café"",\ntwice"\t007\nquestion\tanswer\nWhen?\t2024-01-02\n', [2, 5]),
@@ -48,6 +49,12 @@ def read_text(content, name):
 )
 def test_values_stay_as_written_and_know_their_line(name, content, lines):
     assert read_text(content, name) == list(zip(lines, ROWS, strict=True))
+
+
+def test_decimal_commas_stay_and_get_one_warning(caplog):
+    rows = read_text("question;answer\nQ;2\nHalf?;0,5\nA fifth?;0,2\n", "a.csv")
+    assert [row["answer"] for _, row in rows] == ["2", "0,5", "0,2"]
+    assert len(caplog.messages) == 1 and "a.csv:3: if 0,5 is a decimal" in caplog.messages[0]
 
 
 def test_json_types_are_not_unified_across_rows(write):
