@@ -23,7 +23,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rows", type=int, default=1_000_000)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--max_length", type=int, default=1024, help="below about 250, every row must be tokenised")
+    parser.add_argument("--max_length", type=int, default=1024, help="at 100, every row must be tokenised")
     args = parser.parse_args()
     tokenizer = AutoTokenizer.from_pretrained(args.model)
     with tempfile.TemporaryDirectory() as folder:

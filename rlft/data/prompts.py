@@ -71,7 +71,7 @@ class PromptSet(Sequence[Prompt]):
         template, most = self.template, 0
         for index in self._indices.tolist():
             chat = read_chat(self._spool[index][1], template.system)
-            if (bound := template.most_tokens(chat)) > most:
+            if (bound := template.most_tokens(chat, exact_above)) > most:
                 most = max(most, int(bound) if bound <= exact_above else len(template.encode(chat)))
         return most
 
@@ -118,7 +118,8 @@ class Scan:
         for place, row in self.rows(source, rng):
             try:
                 chat = read_chat(row, self.template.system)
-                text = None if self.template.most_tokens(chat) <= self.max_tokens else self.template.render(chat)
+                fits = self.template.most_tokens(chat, self.max_tokens) <= self.max_tokens
+                text = None if fits else self.template.render(chat)
             except BadRow as error:
                 self._skip(f"{place}: {error}.")
                 continue

@@ -86,7 +86,7 @@ class _TeachingScan(Scan):
 
     def _fits(self, chat: Chat) -> bool:
         template, limit = self.template, self.max_tokens
-        if template.most_tokens(chat) <= limit:
+        if template.most_tokens(chat, limit) <= limit:
             return True
         text = template.render(chat)
         return len(text) <= template.most_chars(limit) and len(template.tokenize([text])[0]) <= limit

@@ -25,7 +25,7 @@ def check_engine(
     completion = args.sampling.max_completion_length
 
     def needed(context: int) -> int:
-        """Prompts are tokenised only where their size in bytes leaves a doubt that they fit."""
+        """Prompts are tokenised only where a cheap bound leaves a doubt that they fit."""
         if args.turns.enabled:  # any trajectory may grow to the limit
             return completion + max_prompt_length
         return completion + max(part.most_tokens(context - completion) for part in prompts if part)

@@ -1,10 +1,12 @@
 import tracemalloc
 from pathlib import Path
+from unittest.mock import patch
 
 import datasets
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from transformers import Qwen2Tokenizer
 
 from rlft.arguments.data import DataArguments
 from rlft.data.layouts import Chat
@@ -106,7 +108,30 @@ def test_overlong_prompts_are_dropped_at_the_exact_limit_and_counted(write, load
 def test_the_cheap_length_bound_never_underestimates(tokenizer, texts):
     template = Template(DataArguments(), tokenizer)
     chat = Chat([{"role": "user", "content": text} for text in texts], None, {})
-    assert template.most_tokens(chat) >= len(template.encode(chat))
+    assert template.most_tokens(chat, 10**6) >= len(template.encode(chat))
+
+
+PIECES = [" the", " clips", "clips", " sold.", " Zq,", " ", "  ", "\n", " 12", "'s", " é", "?"]
+
+
+@pytest.fixture(scope="module")
+def subwords(tokenizer):
+    trained = Qwen2Tokenizer().train_new_from_iterator(["".join(PIECES) * 3], 400, show_progress=False)
+    trained.chat_template = tokenizer.chat_template
+    return trained
+
+
+@given(st.lists(st.sampled_from(PIECES), min_size=1, max_size=300).map("".join))
+def test_the_bound_by_words_never_underestimates(subwords, text):
+    template, chat = Template(DataArguments(), subwords), Chat([{"role": "user", "content": text}], None, {})
+    assert template.most_tokens(chat, 8) >= len(template.encode(chat))
+
+
+def test_rows_with_more_bytes_than_the_limit_are_not_rendered_if_their_words_fit(write, load, subwords):
+    path = write([{"prompt": f"{i}" + " the clips" * 50} for i in range(100)])
+    with patch.object(Template, "render", autospec=True, side_effect=Template.render) as render:
+        assert len(load(path, limit=200, tokenizer=subwords)[0]) == 100
+    assert render.call_count == 1
 
 
 def test_loading_tokenises_no_short_row_and_holds_no_rows(write, load, monkeypatch):
