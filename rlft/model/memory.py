@@ -30,6 +30,17 @@ class ActivationCost:
         return cls(plain=(layers + 1) * layer, checkpointed=layers * hidden * dtype.itemsize + 2 * layer)
 
 
+def cache_values(config: PreTrainedConfig, sharing: int = 1) -> int:
+    """Keys and values per token on each of `sharing` devices, if every layer keeps them."""
+    config, total = config.get_text_config(), 0
+    varies = getattr(config, "is_heterogeneous", False)  # such a config refuses to name one head size
+    for layer in config.per_layer_config if varies else [config] * config.num_hidden_layers:
+        heads = getattr(layer, "num_attention_heads", 1)
+        width = getattr(layer, "head_dim", None) or layer.hidden_size // heads
+        total += 2 * max(1, (getattr(layer, "num_key_value_heads", None) or heads) // sharing) * width
+    return total
+
+
 def optimizer_bytes(trained_parameters: int, dtype: torch.dtype) -> int:
     """An fp32 gradient and two moments, and an fp32 master copy of half-precision weights."""
     return trained_parameters * (12 if dtype == torch.float32 else 16)

@@ -3,7 +3,6 @@
 import math
 import time
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 import torch
@@ -13,7 +12,7 @@ from rlft.console import as_text
 from rlft.data import Prompt, PromptSet
 from rlft.model.loading import choose_dtype, load_config
 from rlft.model.lora import make_trainable
-from rlft.model.memory import GIB, LOSS_WORKSPACE, ActivationCost, free_bytes, optimizer_bytes
+from rlft.model.memory import GIB, LOSS_WORKSPACE, ActivationCost, cache_values, free_bytes, optimizer_bytes
 from rlft.model.sharding import gathered_bytes
 from rlft.pipelines.prepare import Prepared
 from rlft.rewards import Sample
@@ -173,7 +172,7 @@ def _memory(job: Prepared, lengths: list[int]) -> Iterator[str]:
         if size:
             yield f"{size / GIB:7.2f} GiB  {name}"
     if args.engine.mode != "server":
-        cache = math.ceil(args.batch.rollout_rows / args.batch.world_size) * longest * _cache_values(config)
+        cache = math.ceil(args.batch.rollout_rows / args.batch.world_size) * longest * cache_values(config)
         yield f"{cache * dtype.itemsize / GIB:7.2f} GiB  more to sample a whole rollout at once; less is slower"
     if job.device.type == "cuda":
         yield f"{free_bytes(job.device) / GIB:7.2f} GiB  free on {torch.cuda.get_device_name(job.device)}"
@@ -185,10 +184,3 @@ def _teacher_weights(job: Prepared) -> int:
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(load_config(source), trust_remote_code=source.trust_remote_code)
     return model.num_parameters()
-
-
-def _cache_values(config: Any) -> int:
-    """Keys and values per token."""
-    heads = getattr(config, "num_attention_heads", 1)
-    head_size = getattr(config, "head_dim", None) or config.hidden_size // heads
-    return 2 * config.num_hidden_layers * (getattr(config, "num_key_value_heads", None) or heads) * head_size

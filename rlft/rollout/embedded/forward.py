@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Iterator, Sequence
-from functools import partial
+from functools import cached_property, partial
 from inspect import signature
 from itertools import chain
 from typing import Any
@@ -18,7 +18,7 @@ from transformers import PreTrainedModel
 
 from rlft.errors import CollectiveError
 from rlft.model.lora import causal_lm, lora_layers
-from rlft.model.memory import free_bytes
+from rlft.model.memory import cache_values, free_bytes
 from rlft.model.overrides import Override
 from rlft.model.weights import gathered_copy, merged_weight
 
@@ -70,13 +70,10 @@ class Forward:
     def has_whole_weights(self) -> bool:
         return not self.sharded and not getattr(self.model, "is_quantized", False)
 
-    @property
+    @cached_property
     def cache_bytes(self) -> int:
-        """Per token, if every layer keeps keys and values."""
-        heads = getattr(self.config, "num_attention_heads", 1)
-        width = getattr(self.config, "head_dim", None) or self.config.hidden_size // heads
-        kv_heads = getattr(self.config, "num_key_value_heads", None) or heads
-        return 2 * self.config.num_hidden_layers * kv_heads * width * self.dtype.itemsize
+        """Per token."""
+        return cache_values(self.config) * self.dtype.itemsize
 
     @property
     def logit_bytes(self) -> int:

@@ -7,7 +7,7 @@ from transformers import PreTrainedModel
 
 from rlft.arguments.engine import EngineArguments
 from rlft.errors import UserError
-from rlft.model.memory import GIB, free_bytes, optimizer_bytes
+from rlft.model.memory import GIB, cache_values, free_bytes, optimizer_bytes
 from rlft.rollout.parking import gpu_storages
 
 # The cache's share of the memory that weights and optimizer leave. An engine that stays awake competes with the update.
@@ -17,11 +17,9 @@ SHARE_AWAKE, SHARE_ASLEEP = 0.3, 0.7
 def memory_options(args: EngineArguments, model: PreTrainedModel, rows: int, max_length: int) -> dict[str, Any]:
     """vLLM's arguments for a cache that holds `rows` sequences of `max_length` tokens, or as many as fit."""
     device, sharing = torch.device("cuda", torch.cuda.current_device()), args.vllm_tensor_parallel_size
-    config, itemsize = model.config.get_text_config(), model.dtype.itemsize
-    heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
-    head_size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    itemsize = model.dtype.itemsize
     padded_length = max_length + 1024  # whole blocks, and the state of recurrent layers
-    sequence = 2 * config.num_hidden_layers * max(1, heads // sharing) * head_size * itemsize * padded_length
+    sequence = cache_values(model.config, sharing) * itemsize * padded_length
 
     weights = model.num_parameters() * itemsize // sharing
     held = sum(storage.nbytes() for storage in gpu_storages(model.parameters()).values())
