@@ -29,7 +29,9 @@ class ModelArguments(Group):
     adapters: tuple[str, ...] = option((), "A LoRA adapter from earlier training to start from.")
     quant_method: Literal["bnb"] | None = option(None, "Quantise the frozen base weights (QLoRA).")
     quant_bits: Literal[4, 8] = option(4, "Bits per quantised weight.", only_if={"quant_method": ("bnb",)})
-    bnb_4bit_quant_type: Literal["nf4", "fp4"] = option("nf4", "The 4-bit format.", only_if={"quant_method": ("bnb",)})
+    bnb_4bit_quant_type: Literal["nf4", "fp4"] = option(
+        "nf4", "The 4-bit format.", only_if={"quant_method": ("bnb",), "quant_bits": (4,)}
+    )
 
     def resolved(self) -> Self:
         """An adapter's checkpoint names its base model, which must be found from any working directory."""

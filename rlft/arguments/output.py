@@ -17,7 +17,9 @@ class EvaluationArguments(Group):
         None,
         "When to evaluate between the first and last evaluation; `no` skips those too. Default: as often as saving.",
     )
-    eval_steps: int | None = option(None, "Steps between evaluations. Default: save_steps.", at_least=1)
+    eval_steps: int | None = option(
+        None, "Steps between evaluations. Default: save_steps.", at_least=1, only_if={"eval_strategy": ("steps",)}
+    )
     num_generations_eval: int | None = option(
         None, "Completions per held-out prompt. Default: num_generations.", at_least=1
     )

@@ -13,6 +13,7 @@ from rlft.arguments.distributed import DistributedArguments, Layout
 from rlft.arguments.engine import EngineArguments
 from rlft.arguments.fields import Group, option
 from rlft.arguments.grpo import GRPOArguments, SamplingArguments
+from rlft.arguments.idle import idle_notices
 from rlft.arguments.model import ModelArguments, TunerArguments
 from rlft.arguments.objective import ObjectiveArguments
 from rlft.arguments.optimization import OptimizationArguments, PerformanceArguments
@@ -167,6 +168,9 @@ class RLHFArguments(Group):
     def notices(self) -> Iterator[str]:
         if saved := self.resume_source():
             yield from resume_notices(saved, self)
+        yield from idle_notices(self)
+        if not self.needs_reference and (self.grpo.ref_model or self.grpo.ref_adapters or self.grpo.sync_ref_model):
+            yield "--ref_model, --ref_adapters and --sync_ref_model have no effect here: they need --beta above 0."
         if self.rlhf_type == "grpo" and self.grpo.num_generations == 1 and self.reward.reward_funcs:
             yield "With --num_generations 1 the rewards give no advantage, so they are only measured."
         if (devices := self.distributed.batch_devices) != world_size():

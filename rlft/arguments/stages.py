@@ -8,6 +8,7 @@ from rlft.arguments.checkpoint import PROMPTING, recover
 from rlft.arguments.data import DataArguments
 from rlft.arguments.distributed import RankArguments
 from rlft.arguments.fields import Group, option, options_of
+from rlft.arguments.idle import idle_notices
 from rlft.arguments.model import ModelArguments, TunerArguments
 from rlft.arguments.optimization import OptimizationArguments
 from rlft.arguments.output import EvaluationArguments, OutputArguments
@@ -121,6 +122,9 @@ class StageArguments(Group):
         yield from self.tuner.problems_with(self.model)
         yield from version_problems("trl")
 
+    def notices(self) -> Iterator[str]:
+        yield from idle_notices(self)
+
 
 @dataclass(frozen=True, kw_only=True)
 class SFTArguments(StageArguments):
@@ -165,6 +169,7 @@ class KTOArguments(StageArguments):
                 break
 
     def notices(self) -> Iterator[str]:
+        yield from super().notices()
         if not self.data.dataset_shuffle:
             yield "kto shuffles its training rows once, by --seed, even with --dataset_shuffle false."
 

@@ -164,3 +164,23 @@ def test_unknown_flags_can_be_ignored(capsys):
 @pytest.mark.parametrize(("old", "new"), [("true", "group"), (False, "none"), ("None", "none"), (None, None)])
 def test_scale_rewards_takes_its_old_values(old, new):
     assert job(scale_rewards=old).objective.scale_rewards == new
+
+
+@pytest.mark.parametrize(
+    ("idle", "active"),
+    [
+        (dict(beta=0, ref_model="org/other"), dict(beta=0.1)),
+        (dict(beta=0, ref_adapters="org/adapter"), dict(beta=0.1)),
+        (dict(beta=0, sync_ref_model=True), dict(beta=0.1)),
+        (dict(adapters="org/adapter", lora_rank=16), dict(adapters=[])),
+        (dict(eval_steps=10), dict(split_dataset_ratio=0.1)),
+        (dict(num_generations_eval=1), dict(val_dataset="more.jsonl")),
+        (dict(val_dataset="more.jsonl", eval_strategy="epoch", eval_steps=10), dict(eval_strategy="steps")),
+        (dict(quant_method="bnb", quant_bits=8, bnb_4bit_quant_type="fp4"), dict(quant_bits=4)),
+    ],
+)
+def test_an_option_without_effect_gets_a_notice(idle, active, capsys):
+    job(**idle)
+    assert capsys.readouterr().err.count("no effect") == 1
+    job(**idle | active)
+    assert capsys.readouterr().err == ""
