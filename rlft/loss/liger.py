@@ -5,15 +5,12 @@ from liger_kernel.chunked_loss import LigerFusedLinearGRPOLoss
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from rlft.errors import UserError
 from rlft.loss.head import Head
 from rlft.loss.terms import PolicyTerms
 
 
 def liger_loss(hidden: Tensor, head: Head, terms: PolicyTerms, logprobs: Tensor, temperature: float) -> Tensor:
     """The loss of at least one token. Liger returns no log-probs, and the rollout ratio needs them first."""
-    if head.softcap is not None:
-        raise UserError("--use_liger_loss cannot compute this model's soft-capped logits. Drop --use_liger_loss.")
     inputs, options = terms.inputs, terms.options
     lengths = [length for length in inputs.lengths if length]
 

@@ -6,16 +6,23 @@ import torch
 from torch import Tensor
 
 from rlft.arguments.objective import ObjectiveArguments
+from rlft.errors import UserError
 from rlft.loss.fused import LossOutput, TokenLoss, fused_loss
 from rlft.loss.head import Head
 from rlft.loss.terms import LossInputs, PolicyTerms
 from rlft.objectives import OBJECTIVES
 
 
+def check_head(objective: ObjectiveArguments, softcap: float | None) -> None:
+    if objective.use_liger_loss and softcap is not None:
+        raise UserError("--use_liger_loss cannot compute this model's soft-capped logits. Drop --use_liger_loss.")
+
+
 def policy_loss(
     hidden: Tensor, head: Head, inputs: LossInputs, objective: ObjectiveArguments, temperature: float
 ) -> LossOutput:
     """The weighted sum of the losses of the tokens with states `hidden` [N, H]. Metrics are sums over them too."""
+    check_head(objective, head.softcap)
     terms = PolicyTerms(inputs, objective)
     loss = TokenLoss(terms, inputs.lengths if terms.needs_whole_rows else None, inputs.entropy_weight != 0)
     if not (objective.use_liger_loss and len(hidden)):

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from rlft.arguments.rlhf import RLHFArguments
 from rlft.loss import Head, LossInputs, LossOutput, high_entropy_mask, policy_loss, row_weights
+from rlft.loss.policy import check_head
 from rlft.model.packing import to_device
 from rlft.model.policy import Reader
 from rlft.trainer.passes import Passes
@@ -29,6 +30,7 @@ class Gradient:
 
 class Update:
     def __init__(self, args: RLHFArguments, passes: Passes, teacher: Teacher | None) -> None:
+        check_head(args.objective, passes.policy.output_layer.softcap)
         self.args, self.objective, self.passes = args, args.objective, passes
         self.optimizer, self.world = passes.optimizer, passes.world
         self.needs_advantage = args.objective.needs_advantage and teacher is None
