@@ -36,8 +36,8 @@ def find_output_layer(model: PreTrainedModel, device: torch.device) -> OutputLay
     linear = model.get_output_embeddings()
     if type(linear) is not nn.Linear:
         raise UserError(
-            f"The model's head is a {type(linear).__module__}.{type(linear).__name__}, and rlft needs a plain linear layer. "
-            "If it is a LoRA target, leave it out of --target_modules."
+            f"The model's head is a {type(linear).__module__}.{type(linear).__name__}, and rlft needs a plain linear "
+            "layer. If it is a LoRA target, leave it out of --target_modules."
         )
     raw = torch.linspace(-30, 30, linear.out_features, dtype=torch.float64, device=device)
     raw[0], raw[1] = _TINY, _HUGE

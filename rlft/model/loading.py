@@ -6,6 +6,8 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
+from huggingface_hub.errors import StrictDataclassError
+from safetensors import SafetensorError
 from transformers import (
     AutoConfig,
     AutoModelForCausalLM,
@@ -41,7 +43,9 @@ def find_device() -> torch.device:
 def _source(args: ModelArguments, part: str) -> Iterator[dict[str, Any]]:
     try:
         yield {"revision": args.model_revision, "trust_remote_code": args.trust_remote_code}
-    except (OSError, ValueError) as error:
+    except torch.OutOfMemoryError:
+        raise
+    except (ImportError, OSError, RuntimeError, SafetensorError, StrictDataclassError, ValueError) as error:
         cause = str(error).strip().split("\n")[0]
         raise UserError(
             f"Cannot load the {part} of {args.model!r}: {cause}\n"
@@ -61,7 +65,8 @@ def load_tokenizer(args: ModelArguments) -> PreTrainedTokenizerBase:
 
 def stop_token_ids(args: ModelArguments, tokenizer: PreTrainedTokenizerBase) -> tuple[int, ...]:
     """Every end token that the tokenizer, the config or the generation config declares."""
-    declared = [tokenizer.eos_token_id, getattr(load_config(args).get_text_config(), "eos_token_id", None)]
+    config = load_config(args)
+    declared = [getattr(each, "eos_token_id", None) for each in (tokenizer, config, config.get_text_config())]
     with suppress(OSError):  # a model need not have a generation config
         declared.append(GenerationConfig.from_pretrained(args.model, revision=args.model_revision).eos_token_id)
     ids = {i for entry in declared for i in (entry if isinstance(entry, list) else [entry])}

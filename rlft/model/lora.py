@@ -1,11 +1,14 @@
 """Choose which weights train, and manage LoRA adapters."""
 
 import copy
+import re
+import warnings
 from collections.abc import Iterator
 
 import torch
 from peft import LoraConfig, PeftConfig, PeftModel, get_peft_model
 from peft.tuners.lora import LoraLayer
+from safetensors import SafetensorError
 from torch import nn
 from transformers import PreTrainedModel
 
@@ -13,6 +16,8 @@ from rlft.arguments.model import TunerArguments
 from rlft.errors import UserError
 
 TRAINED, REFERENCE = "default", "reference"
+# Their fused kernels read out_proj's weight directly, so peft refuses to adapt it.
+MAMBAS = frozenset({"mamba", "mamba2", "falcon_mamba", "falcon_h1", "nemotron_h"})
 
 
 def causal_lm(model: nn.Module) -> PreTrainedModel:
@@ -39,27 +44,55 @@ def attach_adapter(model: nn.Module, path: str, name: str = TRAINED) -> PeftMode
             f"{path!r} is more than plain LoRA. Merge it into its model with peft, and give that as --model."
         )
     try:
-        if isinstance(model, PeftModel):
-            model.load_adapter(path, name)
-            return model
-        return PeftModel.from_pretrained(model, path, name)
-    except (RuntimeError, ValueError) as error:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("error", "Found (missing|unexpected) adapter keys")  # peft would load the rest
+            if isinstance(model, PeftModel):
+                model.load_adapter(path, name)
+                return model
+            return PeftModel.from_pretrained(model, path, name)
+    except (OSError, RuntimeError, SafetensorError, UserWarning, ValueError) as error:
         raise UserError(
-            f"The adapter {path!r} does not fit this model; it was trained on {config.base_model_name_or_path!r}."
+            f"The adapter {path!r} is incomplete or does not fit this model; it was trained on "
+            f"{config.base_model_name_or_path!r}."
         ) from error
 
 
 def make_trainable(model: nn.Module, tuner: TunerArguments, seed: int) -> nn.Module:
     """Unfreeze all weights or a LoRA adapter. An attached adapter trains on, or is merged for full tuning."""
     if tuner.tuner_type == "full":
+        if getattr(model, "is_quantized", False):
+            raise UserError("This model's weights are stored quantised, so it needs --tuner_type lora.")
         merged = model.merge_and_unload() if isinstance(model, PeftModel) else model
-        return merged.requires_grad_(True)
+        merged.requires_grad_(True)
+        for tower in _towers(merged):  # they would get no gradient, but weight decay and optimizer state
+            tower.requires_grad_(False)
+        return merged
     if not isinstance(model, PeftModel):
         torch.manual_seed(seed)  # every rank draws the same adapter
         model = _add_adapter(model, tuner)
     for parameter in adapter_parameters(model, TRAINED):
         parameter.requires_grad_(True)
     return model.eval()
+
+
+def _towers(model: PreTrainedModel) -> list[nn.Module]:
+    """The parts of a multimodal model that are there for images or sound."""
+    if model.config.get_text_config() is model.config:
+        return []
+    parts, decoder = list(model.base_model.children()), model.get_decoder()
+    return [part for part in parts if part is not decoder] if decoder in parts else []
+
+
+def _excluded(model: PreTrainedModel, by_default: bool) -> Iterator[str]:
+    """Patterns of the layers that get no adapter."""
+    towers = _towers(model)
+    for name, module in model.named_modules():
+        if module in towers:
+            yield rf"{re.escape(name)}(\..*)?"
+        elif isinstance(module, nn.Linear) and type(module).__name__.endswith("Router"):  # it returns a tuple
+            yield re.escape(name)
+    if by_default and model.config.model_type in MAMBAS:
+        yield r".*\.out_proj"
 
 
 def _add_adapter(model: PreTrainedModel, tuner: TunerArguments) -> PeftModel:
@@ -75,6 +108,7 @@ def _add_adapter(model: PreTrainedModel, tuner: TunerArguments) -> PeftModel:
         lora_alpha=tuner.lora_alpha,
         use_rslora=tuner.use_rslora,
         target_modules=targets,
+        exclude_modules="|".join(_excluded(model, by_default=targets == "all-linear")) or None,
     )
     try:
         return get_peft_model(model, config)
@@ -82,8 +116,10 @@ def _add_adapter(model: PreTrainedModel, tuner: TunerArguments) -> PeftModel:
         raise UserError(f"--target_modules: {str(error).split('Currently')[0][:300]}") from error
 
 
-def freeze_copy_of_adapter(model: PeftModel) -> None:
+def copy_adapter(model: PeftModel) -> None:
     """Keep the trained adapter's present weights under the name REFERENCE."""
-    model.add_adapter(REFERENCE, copy.deepcopy(model.peft_config[TRAINED]))
-    for frozen, live in zip(adapter_parameters(model, REFERENCE), adapter_parameters(model, TRAINED), strict=True):
-        torch.utils.swap_tensors(frozen, nn.Parameter(live.detach().clone(), requires_grad=False))
+    # Not by add_adapter, which misses the dense layers of a mixture of experts that is adapted already.
+    for layer in list(lora_layers(model)):
+        for by_name in (*vars(layer).values(), *layer.children()):
+            if isinstance(by_name, dict | nn.ModuleDict | nn.ParameterDict) and TRAINED in by_name:
+                by_name[REFERENCE] = copy.deepcopy(by_name[TRAINED])

@@ -11,6 +11,7 @@ from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
 from rlft.arguments.distillation import teacher_prompt_problems
 from rlft.arguments.fields import options_of
+from rlft.arguments.model import ModelArguments
 from rlft.arguments.parsing import refuse
 from rlft.arguments.resuming import changes, describe_change
 from rlft.arguments.rlhf import RLHFArguments, check_loss_type
@@ -23,8 +24,9 @@ from rlft.pipelines.prompting import context_length, room_for_prompt
 from rlft.plugins import load_plugins
 from rlft.rewards import Rewards
 from rlft.trainer.dashboards import check_dashboards
+from rlft.trainer.reference import reference_source
 from rlft.trainer.schedule import Schedule
-from rlft.trainer.teacher import check_teacher, teacher_source
+from rlft.trainer.teacher import teacher_source
 from rlft.turns.rollout import Turns
 from rlft.turns.toolbox import with_tools
 
@@ -55,9 +57,10 @@ def prepare(args: RLHFArguments) -> Iterator[Prepared]:
     check_dashboards(args.output)
     device, config, tokenizer = find_device(), load_config(args.model), load_tokenizer(args.model)
     limit = _max_prompt_length(args, config)
-    if teacher := teacher_source(args):
-        context = context_length(check_teacher(teacher, config, tokenizer))
-        limit = min(limit, room_for_prompt(context, args.sampling, args.data, "The teacher's context"))
+    for flag, reader in ("--teacher_model", teacher_source(args)), ("--ref_model", reference_source(args)):
+        if reader:
+            context = context_length(_check_reader(flag, reader, config, tokenizer))
+            limit = min(limit, room_for_prompt(context, args.sampling, args.data, f"The context of {flag}"))
     prompts, held_out, has_teacher = _load_data(args, tokenizer, limit)
     schedule = Schedule(args, len(prompts))
     digest, source = _digest(prompts, schedule), args.resume_source()
@@ -68,6 +71,29 @@ def prepare(args: RLHFArguments) -> Iterator[Prepared]:
             rewards.check(part)
         parts = limit, prompts, held_out, rewards, schedule, digest, source, has_teacher, turns
         yield Prepared(args, device, config, tokenizer, *parts)
+
+
+def _check_reader(
+    flag: str, source: ModelArguments, student: PreTrainedConfig, tokenizer: PreTrainedTokenizerBase
+) -> PreTrainedConfig:
+    """A teacher or a reference reads the student's token ids, so they must mean the same to it. Returns its config."""
+    config = load_config(source)
+    own, other = (each.get_text_config().vocab_size for each in (student, config))
+    theirs = load_tokenizer(source).get_vocab()
+    strange = {token for token, index in tokenizer.get_vocab().items() if theirs.get(token) != index}
+    if ordinary := strange - tokenizer.get_added_vocab().keys():
+        raise UserError(
+            f"{flag} {source.model!r} has another tokenizer: {len(ordinary):,} of the student's tokens have "
+            "other ids or none. Choose a model of the student's family."
+        )
+    if other < own:
+        raise UserError(
+            f"{flag} {source.model!r} has {other:,} rows in its vocabulary and the student {own:,}, so it "
+            "could not read all that the student may sample. Choose a model with at least as many."
+        )
+    if strange:
+        logger.warning("%s has other ids, or none, for the special tokens %.200s.", flag, " ".join(sorted(strange)))
+    return config
 
 
 def _load_data(

@@ -7,10 +7,11 @@ import torch
 from peft import PeftModel
 from torch import nn
 
+from rlft.arguments.model import ModelArguments
 from rlft.arguments.rlhf import RLHFArguments
 from rlft.errors import UserError
 from rlft.model.loading import load_model
-from rlft.model.lora import REFERENCE, TRAINED, adapter_parameters, attach_adapter, freeze_copy_of_adapter
+from rlft.model.lora import REFERENCE, TRAINED, adapter_parameters, attach_adapter, copy_adapter
 from rlft.model.sharding import local
 
 
@@ -44,6 +45,12 @@ class Reference:
         return list(self.model.parameters()), list(self.follows.parameters())
 
 
+def reference_source(args: RLHFArguments) -> ModelArguments | None:
+    """What --ref_model names, if the run uses it."""
+    named = args.needs_reference and args.grpo.ref_model
+    return replace(args.model, model=named, model_revision=None) if named else None
+
+
 def make_reference(args: RLHFArguments, model: nn.Module, device: torch.device) -> Reference | None:
     """Call before `model` has trained."""
     grpo = args.grpo
@@ -51,26 +58,21 @@ def make_reference(args: RLHFArguments, model: nn.Module, device: torch.device) 
     if not args.needs_reference:
         return None
     if isinstance(model, PeftModel) and not grpo.ref_model:
-        if grpo.ref_adapters:
+        if grpo.ref_adapters not in ((), args.model.adapters):
             attach_adapter(model, grpo.ref_adapters[0], REFERENCE)
         elif args.model.adapters or grpo.sync_ref_model:
-            freeze_copy_of_adapter(model)
+            copy_adapter(model)
         else:
             return Reference(model, None)  # a new adapter adds nothing yet
         frozen, live = adapter_parameters(model, REFERENCE), adapter_parameters(model, TRAINED)
-        for parameter in frozen + live:  # adding an adapter resets these flags
+        for parameter in frozen + live:  # a new adapter comes unfrozen, or freezes the other
             parameter.requires_grad_(False)
         for parameter in live:
             parameter.requires_grad_(True)
         return Reference(model.eval(), REFERENCE, follows)
     if grpo.ref_model or grpo.ref_adapters:
-        named = replace(args.model, model=grpo.ref_model, model_revision=None) if grpo.ref_model else args.model
-        reference = load_model(replace(named, adapters=grpo.ref_adapters), device)
+        reference = load_model(replace(reference_source(args) or args.model, adapters=grpo.ref_adapters), device)
         reference = reference.merge_and_unload() if grpo.ref_adapters else reference
-        if reference.config.get_text_config().vocab_size < model.config.get_text_config().vocab_size:  # type: ignore[union-attr, operator]
-            raise UserError(
-                f"--ref_model {grpo.ref_model!r} has a smaller vocabulary than the model, and cannot score its tokens."
-            )
     else:
         reference = copy.deepcopy(model).requires_grad_(False)
     return Reference(reference, None, follows)

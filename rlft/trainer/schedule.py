@@ -53,7 +53,7 @@ class Schedule:
         return _shuffled(self.prompt_count, data.data_seed, epoch)[start:stop].tolist()
 
     def learning_rate(self, steps_done: int) -> float:
-        """The rates of transformers' schedulers of the same names."""
+        """The rates of transformers' schedulers of the same names, except that `constant` warms up if asked to."""
         optimization, kind = self.args.optimization, self.args.optimization.lr_scheduler_type
         assert optimization.learning_rate is not None
         if steps_done < (warmup := self.warmup_steps):

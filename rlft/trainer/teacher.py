@@ -1,6 +1,5 @@
 """The model that a student learns from: a frozen one, the base of its adapter, or the student itself."""
 
-import logging
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import product
@@ -8,22 +7,18 @@ from itertools import product
 import torch
 from peft import PeftModel
 from torch import nn
-from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
 from rlft.arguments.model import ModelArguments
 from rlft.arguments.rlhf import RLHFArguments
-from rlft.errors import UserError
 from rlft.loss import LossOutput, States, divergence_loss
 from rlft.model.layers import rope_switch
-from rlft.model.loading import load_config, load_model, load_tokenizer
+from rlft.model.loading import load_model
 from rlft.model.lora import TRAINED, causal_lm
 from rlft.model.memory import LOSS_WORKSPACE
 from rlft.model.policy import Policy, Reader
 from rlft.model.sharding import gathered_bytes, reshard
 from rlft.trainer.passes import Passes, T, Work
 from rlft.trainer.rows import Row
-
-logger = logging.getLogger(__name__)
 
 
 def teacher_source(args: RLHFArguments) -> ModelArguments | None:
@@ -34,29 +29,6 @@ def teacher_source(args: RLHFArguments) -> ModelArguments | None:
         return None
     origin = dict(model=named.teacher_model, model_revision=named.teacher_model_revision)
     return replace(own, adapters=named.teacher_adapters, quant_method=None, **origin)  # type: ignore[arg-type]
-
-
-def check_teacher(
-    source: ModelArguments, student: PreTrainedConfig, tokenizer: PreTrainedTokenizerBase
-) -> PreTrainedConfig:
-    """The teacher reads the student's token ids, so they must mean the same to it. Returns its config."""
-    config = load_config(source)
-    own, other = (each.get_text_config().vocab_size for each in (student, config))
-    theirs = load_tokenizer(source).get_vocab()
-    strange = {token for token, index in tokenizer.get_vocab().items() if theirs.get(token) != index}
-    if ordinary := strange - tokenizer.get_added_vocab().keys():
-        raise UserError(
-            f"--teacher_model {source.model!r} has another tokenizer: {len(ordinary):,} of the student's tokens have "
-            "other ids or none. Choose a teacher of the student's family."
-        )
-    if other < own:
-        raise UserError(
-            f"--teacher_model {source.model!r} has {other:,} rows in its vocabulary and the student {own:,}, so it "
-            "could not read all that the student may sample. Choose a teacher with at least as many."
-        )
-    if strange:
-        logger.warning("The teacher has other ids, or none, for the special tokens %.200s.", " ".join(sorted(strange)))
-    return config
 
 
 def load_teacher(args: RLHFArguments, model: nn.Module, device: torch.device) -> tuple[nn.Module, str | None]:
