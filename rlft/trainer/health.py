@@ -18,8 +18,8 @@ SYMPTOMS: list[tuple[str, Callable[[float], bool], str]] = [
     (
         "frac_reward_zero_std",
         lambda share: share >= 0.9,
-        "Nearly all groups have no reward spread, so they teach nothing. Check that the reward depends on the completion "
-        "(see completions.jsonl), then try partial credit, more --num_generations or --dynamic_sample true. "
+        "Nearly all groups have no reward spread, so they teach nothing. Check that the reward depends on the "
+        "completion (see completions.jsonl), then try partial credit, more --num_generations or --dynamic_sample true. "
         "A loss near 0 is normal in GRPO: watch reward and grad_norm.",
     ),
     (
@@ -79,7 +79,7 @@ def check_engine(rows: Sequence[Row], logprobs: dict[Row, Tensor], limit: float)
     if gap > limit:
         raise RunError(
             f"The engine's log-probs differ from the trainer's by {gap:.2f} on average; rounding stays under 0.1. "
-            "The engine most likely holds other weights (another model, adapter or quantisation, or a second trainer's) "
+            "The engine most likely holds other weights (another model, adapter, quantisation or trainer) "
             "or reads the prompt differently; with --async_generate, the learning rate may be too high. "
             "This step was not applied. If the gap is expected, raise --max_logprob_gap."
         )
