@@ -21,7 +21,7 @@ import rlft
 from benchmarks import workloads
 from benchmarks.trainers import Case, hardware, save_model
 
-MOST_GROWTH = {"host_mib": 1.03, "gpu_mib": 1.03, "open_files": 1.0, "threads": 1.0, "step_ms": 1.15}
+MOST_GROWTH = {"host_mib": 1.03, "gpu_mib": 1.03, "open_files": 1.0, "threads": 1.0, "step_ms": 1.15, "cpu_ms": 1.15}
 
 
 class Probe:
@@ -29,16 +29,17 @@ class Probe:
 
     def __init__(self) -> None:
         self.readings: dict[int, dict[str, float]] = {}
-        self.process, self.rng, self.clock = psutil.Process(), random.Random(0), time.perf_counter()
+        self.process, self.rng, self.clocks = psutil.Process(), random.Random(0), (0.0, 0.0)
 
     def __call__(self, completions: list, trainer_state: object, **_: object) -> list[float]:
-        before, self.clock = self.clock, time.perf_counter()
+        before, self.clocks = self.clocks, (time.perf_counter(), time.process_time())
         reading = {
             "host_mib": self.process.memory_info().rss / 2**20,
             "gpu_mib": torch.cuda.memory_allocated() / 2**20,
             "open_files": self.process.num_fds(),
             "threads": self.process.num_threads(),
-            "step_ms": 1000 * (self.clock - before),
+            "step_ms": 1000 * (self.clocks[0] - before[0]),
+            "cpu_ms": 1000 * (self.clocks[1] - before[1]),  # other programs disturb this one less
         }
         self.readings.setdefault(trainer_state.global_step, reading)
         return [self.rng.random() for _ in completions]

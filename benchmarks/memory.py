@@ -5,7 +5,9 @@ python -m benchmarks.memory [--measure] [--shape 1.5b] [--json]
 
 import argparse
 import json
+import os
 import resource
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import torch
@@ -54,13 +56,15 @@ def computed(shape: dict, tuner: str) -> dict[str, float]:
 
 
 def measured(shape: str, folder: str, tuner: str, offload: bool) -> dict[str, float]:
-    """Two updates of 16 completions under the same assumptions, without sampling."""
+    """Two updates of 8 completions under the same assumptions, without sampling."""
     options = dict(fsdp_offload=offload, gradient_checkpointing=True, max_tokens_per_pass=PASS_TOKENS, report_to="none")
     case = Case(
-        shape, "tiny" if shape == "tiny" else "math", prompts=2, lora=tuner == "lora", beta=0.04, steps=2, rlft=options
+        shape, "tiny" if shape == "tiny" else "math", prompts=1, lora=tuner == "lora", beta=0.04, steps=2, rlft=options
     )
+    torch.set_num_threads(max(1, (os.cpu_count() or 1) // 4))  # for the offloaded optimizer
     result = time_rlft(case, folder, sample=False)
     host = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / GIB
+    print(f"{tuner}, offload {offload}: GPU {result['peak_gib']:.1f} GiB, host {host:.1f} GiB", file=sys.stderr)
     return {"GPU": result["peak_gib"], "host": host}
 
 
