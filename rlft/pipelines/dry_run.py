@@ -90,6 +90,7 @@ def _made_up_replies(prompt: Prompt) -> dict[str, str]:
     return {
         "the gold answer": golds[0].text,
         "the same in tags": f"<think>Let me see.</think> <answer>{golds[0].text}</answer>",
+        "the same in a box": f"The answer is \\boxed{{{golds[0].text}}}",
         "a wrong reply": _WRONG_REPLY,
     }
 

@@ -25,6 +25,7 @@ def test_a_dry_run_shows_the_job_without_weights_or_output(options, tmp_path, ca
     assert "Gold answer: '007'" in shown and "8 prompts to train on, 0 held out, 1 dropped" in shown
     for reply, scores in [("the gold answer", "1 +0"), ("the same in tags", "1 +1"), ("a wrong reply", "0 +0")]:
         assert re.search(rf"rows.csv:2 +{reply} +{scores}\n", shown)
+    assert re.search(r"rows.csv:2 +the same in a box +1 +0\n", shown)
     assert "2 prompt(s) x 8 = 16 completions" in shown and "12 steps, which is 3 epoch(s)" in shown
     weights = f"{make_model().num_parameters():,}"
     assert f"{weights} weights in" in shown and (f"optimizer for {weights}" in shown) == (tuner_type == "full")
