@@ -70,7 +70,8 @@ class _Reward:
             )
         for name in () if self.is_ours else self.signature.required:
             if name not in (*columns, *map(str.lower, columns), *PROVIDED):
-                golds = [each for each in columns if each.lower() in REFERENCE_COLUMNS and name in REFERENCE_COLUMNS]
+                wants_gold = name in REFERENCE_COLUMNS and name not in ("completion", "response", "output")
+                golds = [each for each in columns if wants_gold and each.lower() in REFERENCE_COLUMNS]
                 raise UserError(
                     f"The reward {self.name} takes {name!r}, but the data has no such column."
                     f"{did_you_mean(name, [*columns, *PROVIDED])} The columns are {columns}. "

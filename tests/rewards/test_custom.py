@@ -155,6 +155,7 @@ def test_what_a_reward_returns_is_checked(job, returned, message):
         ("format", "x = 1\n1 / 0", r"ZeroDivisionError: division by zero \(at .*plugin.py:2\)"),
         ("format", "from swift.llm import register_dataset\nregister_dataset()", "no equivalent of swift.llm.register"),
         (lambda completions, anser: [], None, r"takes 'anser'.*The columns are \['question', 'answer'\]"),
+        (lambda completion: [], None, "Did you mean completions.*YOUR_COLUMN"),
         (lambda completions, solution: [], None, """--columns '{"answer": "solution"}'"""),
         (
             "a",
