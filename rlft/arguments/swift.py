@@ -20,13 +20,14 @@ NEUTRAL = """
     safe_serialization=true logging_first_step=true create_checkpoint_symlink=true eval_use_evalscope=false
     swanlab_mode=cloud train_dataloader_shuffle=true early_stop_interval=0 bnb_4bit_use_double_quant=true
     resume_only_model=false ignore_data_skip=false
-    seq_kd=false offload_teacher_model=false lmdeploy_tp=1
+    reward_model_plugin=default seq_kd=false offload_teacher_model=false lmdeploy_tp=1
 """
 
 # Flags that leave the update as it is, or where rlft differs on purpose. Each gets a notice.
 IGNORED = {
     "rows are read as they are needed, without workers or a cache of their own": """
         dataloader_* dataset_num_proc load_from_cache_file lazy_tokenize""",
+    "plugins are loaded by `rlft rlhf`, which runs the rewards and the turns": "external_plugins",
     "every column reaches the rewards": "remove_unused_columns vllm_server_pass_dataset",
     "the hub is Hugging Face, with its key in HF_TOKEN": "use_hf hub_token check_model",
     "the model's own config and chat template are used": """

@@ -117,3 +117,13 @@ def test_a_bad_recipe_is_explained(read, text, message):
 def test_a_missing_recipe_is_named():
     with pytest.raises(UserError, match=r"Cannot read the recipe none\.yaml: No such file"):
         read_job("rlhf", ["none.yaml"])
+
+
+def test_plugin_flags_that_change_nothing_are_accepted():
+    notices = []
+    read_job("rollout", ["--model", "m", "--external_plugins", "plugin.py"], notify=notices.append)
+    flags = ["--model", "m", "--dataset", "rows.jsonl", "--reward_model", "rm", "--reward_model_plugin"]
+    read_job("rlhf", [*flags, "default"], notify=notices.append)
+    assert len(notices) == 1 and "Ignoring --external_plugins" in notices[0]
+    with pytest.raises(UserError, match="does not support --reward_model_plugin"):
+        read_job("rlhf", [*flags, "genrm"])
