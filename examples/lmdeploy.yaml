@@ -1,5 +1,5 @@
-# LMDeploy as the server. Start it from an environment of its own, made from requirements/lmdeploy.txt.
-#   CUDA_VISIBLE_DEVICES=1 rlft deploy --infer_backend lmdeploy --model Qwen/Qwen2.5-1.5B-Instruct
+# LMDeploy as the server. `make lmdeploy` sets up the environment that it needs.
+#   CUDA_VISIBLE_DEVICES=1 .venv-lmdeploy/bin/rlft deploy --infer_backend lmdeploy --model Qwen/Qwen2.5-1.5B-Instruct
 #   CUDA_VISIBLE_DEVICES=0 rlft rlhf examples/lmdeploy.yaml
 use_lmdeploy: true
 vllm_server_host: 127.0.0.1
