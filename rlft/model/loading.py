@@ -96,6 +96,8 @@ def load_model(args: ModelArguments, device: torch.device, classifier: bool = Fa
     options: dict[str, Any] = {"dtype": dtype, "device_map": {"": device}, "use_kernels": False}
     if getattr(config.get_text_config(), "attn_logit_softcapping", None):
         options["attn_implementation"] = "eager"  # SDPA drops the cap without a word
+    if getattr(config, "rescale_every", None):
+        options["rescale_every"] = 0  # in eval mode RWKV would divide its weights in place, and they would be saved so
     if classifier:
         options["num_labels"] = 1
     if args.quant_method:

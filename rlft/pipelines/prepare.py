@@ -63,6 +63,7 @@ def prepare(args: RLHFArguments) -> Iterator[Prepared]:
             limit = min(limit, room_for_prompt(context, args.sampling, args.data, f"The context of {flag}"))
     prompts, held_out, has_teacher = _load_data(args, tokenizer, limit)
     schedule = Schedule(args, len(prompts))
+    _check_vocabulary(prompts, config)
     digest, source = _digest(prompts, schedule), args.resume_source()
     if source:
         _check_source(source, schedule, digest)
@@ -122,6 +123,15 @@ def _turns(args: RLHFArguments, prompts: PromptSet, max_prompt_length: int) -> A
         return nullcontext()
     stops = stop_token_ids(args.model, prompts.template.tokenizer)
     return closing(Turns.of(args, prompts.template, stops, max_prompt_length + args.sampling.max_completion_length))
+
+
+def _check_vocabulary(prompts: PromptSet, config: PreTrainedConfig) -> None:
+    """One prompt shows the template's tokens. A tokenizer may well have more than the model, if none is used."""
+    if (token := max(prompts[0].token_ids)) >= (rows := config.get_text_config().vocab_size):
+        raise UserError(
+            f"The first prompt holds token {token:,}, and the model's vocabulary has {rows:,} rows. "
+            "Give the model its own tokenizer, or resize its embeddings."
+        )
 
 
 def _digest(prompts: PromptSet, schedule: Schedule) -> str:

@@ -17,6 +17,7 @@ TEXT = {
     "gemma4_text": PER_LAYER,
     "llama4_text": dict(EXPERTS, intermediate_size_mlp=64),
     "phimoe": EXPERTS,
+    "mixtral": dict(EXPERTS, output_router_logits=True),
     "glm4_moe": dict(n_routed_experts=4, num_experts_per_tok=2, moe_intermediate_size=32),
     "mamba": dict(state_size=4),
 }
@@ -68,3 +69,10 @@ def test_a_stop_token_that_only_the_outer_config_declares_is_honoured(tmp_path):
     config.eos_token_id = END
     config.save_pretrained(model)
     assert stop_token_ids(ModelArguments(model=model), make_tokenizer()) == (EOS, END)
+
+
+def test_rwkv_is_saved_without_the_scaling_of_its_eval_mode(tmp_path):
+    model = save_model(tmp_path / "model", "rwkv", rescale_every=1)
+    saved = rlft.rlhf(**options(model, tmp_path, learning_rate=0, max_completion_length=2)).checkpoint
+    before, after = (AutoModelForCausalLM.from_pretrained(path).state_dict() for path in (model, saved))
+    torch.testing.assert_close(after, before)

@@ -64,3 +64,7 @@ def test_a_reference_that_cannot_read_the_policys_tokens(model_dir, tmp_path):
 
 def test_ligers_loss_on_soft_capped_logits(tmp_path):
     assert_refused("soft-capped", save_model(tmp_path / "model", "gemma2"), tmp_path, use_liger_loss=True)
+
+
+def test_a_tokenizer_with_more_tokens_than_the_model(tmp_path):
+    assert_refused("vocabulary has 60 rows", save_model(tmp_path / "model", vocab_size=60), tmp_path)

@@ -113,8 +113,8 @@ class Forward:
                     yield layer, "forward", partial(_onednn_linear, layer)
 
     def _call(self, input_ids: Tensor, last: int, **inputs: Any) -> Any:
-        inputs["logits_to_keep"] = last
-        for optional in {"logits_to_keep", "position_ids"} - self.parameters.keys():
+        inputs |= {"logits_to_keep": last, "output_router_logits": False}  # a balancing loss fails on a cache
+        for optional in {"logits_to_keep", "output_router_logits", "position_ids"} - self.parameters.keys():
             inputs.pop(optional, None)
         try:
             return self.model(input_ids=input_ids, **inputs)
