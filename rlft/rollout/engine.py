@@ -4,6 +4,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, Protocol
 
+from rlft.errors import RunError
+
+
+class Lost(RunError):
+    """A server failed or was restarted. It may come back, without the trainer's weights."""
+
 
 @dataclass(frozen=True, kw_only=True)
 class Sampling:

@@ -8,9 +8,11 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
+from rlft.arguments.parsing import notice
 from rlft.arguments.rlhf import RLHFArguments
 from rlft.data.prompt import Prompt
 from rlft.rewards.runners import in_background
+from rlft.rollout.engine import Lost
 from rlft.trainer.advantages import advantages
 from rlft.trainer.groups import Group, completion_records, group_metrics, make_groups
 from rlft.trainer.passes import Passes
@@ -57,9 +59,10 @@ class Experience:
         self._score_old([row for row in waiting if row.old_logprobs is None])
 
     def settle(self) -> None:
-        """Wait until nothing is sampled or scored in the background."""
-        if ahead := self._ahead:
-            self.sampler.world.together(lambda: ahead[0].result().own_verdicts(), alone=True)
+        """Wait until nothing is sampled or scored in the background. A draw that a server lost is dropped."""
+        if (ahead := self._ahead) and (lost := self.sampler.world.together(lambda: _finish(ahead[0]), alone=True)):
+            notice(f"{lost} Waiting for it, to send the weights and sample again.")
+            self._ahead = None
 
     def close(self) -> None:
         """An engine cannot be closed while it samples. A resumed run samples this draw again."""
@@ -130,6 +133,7 @@ class Experience:
         if self._ahead:
             with self.sampler.stopwatch.time("rollout"):
                 self.settle()
+        if self._ahead:
             (own, sampled_at), self._ahead = self._ahead, None
             draw = self.sampler.gather(own.result(), prompts)
             self.reporter.note({"rollout/staleness": step - sampled_at})
@@ -176,6 +180,14 @@ class Experience:
     def _logprobs(self, passes: Passes, rows: list[Row]) -> list[Tensor]:
         with self.sampler.stopwatch.time("score"):
             return passes.score(rows, self.args.sampling.temperature)[0] if rows else []
+
+
+def _finish(draw: Future[Draw]) -> Lost | None:
+    try:
+        draw.result().own_verdicts()
+    except Lost as error:  # on all ranks alike
+        return error
+    return None
 
 
 def _with_teacher_prompts(rows: list[Row], prompts: Sequence[Prompt]) -> list[Row]:

@@ -20,7 +20,7 @@ from rlft.rollout.server.staging import Staging
 from tests.servers.helpers import ROUNDING, SAMPLING, free_port, gap, requests, update
 from tests.servers.remote import KEY, RemoteContract, join, send
 from tests.tiny import make_tokenizer
-from tests.trainer.runs import options, read_log
+from tests.trainer.runs import checksum, options, read_log
 
 
 class Backend:
@@ -165,6 +165,24 @@ def test_training_keeps_the_key_out_of_its_files(model_dir, start, tmp_path):
     result = train(model_dir, tmp_path, start(), max_steps=2)
     assert [line["rollout/logprob_gap"] < ROUNDING for line in read_log(result.folder)] == [True, True]
     assert not any(KEY.encode() in path.read_bytes() for path in result.folder.rglob("*") if path.is_file())
+
+
+def test_a_rollout_that_is_lost_during_the_update_is_sampled_again(model_dir, start, tmp_path):
+    servers = [start()]
+
+    def restart_once(completion_ids, **_):
+        """The second rollout is sent off once the first has its rewards."""
+        if len(servers) == 1:
+            servers[0].close()
+            servers.append(start(port=servers[0].port))
+        return checksum(completion_ids)
+
+    folder = train(
+        model_dir, tmp_path, servers[0], async_generate=True, max_steps=3, reward_funcs=[restart_once]
+    ).folder
+    log = read_log(folder)
+    assert [line.get("rollout/staleness", 0) for line in log] == [0, 0, 1] and log[1]["rollout/logprob_gap"] < ROUNDING
+    assert len({line["prompt"] for line in read_log(folder, "completions.jsonl")}) == 6
 
 
 def test_a_server_is_checked_before_the_run_begins(model_dir, start, tmp_path):

@@ -15,16 +15,12 @@ from transformers import PreTrainedConfig
 
 from rlft.arguments.engine import API_KEY_VARIABLE, EngineArguments
 from rlft.errors import RunError, UserError
-from rlft.rollout.engine import Completion, Sampling
+from rlft.rollout.engine import Completion, Lost, Sampling
 from rlft.rollout.server import protocol
 from rlft.rollout.server.protocol import Group, Handle, Info, Layout
 from rlft.rollout.server.staging import Staging, padded
 
 POLL_SECONDS = 0.5
-
-
-class Lost(RunError):
-    """The server failed or was restarted. It may come back, without the trainer's weights."""
 
 
 def connect(args: EngineArguments) -> list["Connection"]:

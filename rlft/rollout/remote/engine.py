@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
 from functools import partial
 from itertools import groupby
+from threading import current_thread
 from typing import Any, TypeVar
 
 import torch.distributed as dist
@@ -16,9 +17,9 @@ from rlft.arguments.rlhf import RLHFArguments
 from rlft.errors import RunError, UserError
 from rlft.model.weights import adapter_weights, linear_adapter_rank, policy_weights
 from rlft.rewards.runners import in_background
-from rlft.rollout.engine import Completion, Request, Sampling
+from rlft.rollout.engine import Completion, Lost, Request, Sampling
 from rlft.rollout.ranks import gather_json
-from rlft.rollout.remote.connection import Lost, connect
+from rlft.rollout.remote.connection import connect
 from rlft.rollout.server.protocol import Group
 from rlft.rollout.server.staging import layout_of, new_version
 from rlft.rollout.stop_words import cut_at_stop_word
@@ -37,7 +38,7 @@ class RemoteEngine:
         self.servers = connect(args.engine)
         self.ranks = dist.new_group(backend="gloo", timeout=RANK_TIMEOUT) if args.batch.world_size > 1 else None
         self.rank = dist.get_rank() if self.ranks else 0
-        self.samples_during_update = args.grpo.async_generate
+        self.samples_ahead, self.trainer_thread = args.grpo.async_generate, current_thread()
         self.version, self.joined, self.sends_adapter = "", False, False
 
     def sync_weights(self) -> None:
@@ -49,8 +50,9 @@ class RemoteEngine:
                 self._send_policy()
             return self._together(partial(self._sample, requests, sampling))
 
-        # During an update the weights cannot be read, so a restarted server cannot be given them.
-        completions = self._retrying(sample, attempts=1 if self.samples_during_update else ATTEMPTS)
+        # During an update the weights cannot be read, so the trainer asks again after it.
+        during_update = self.samples_ahead and current_thread() is not self.trainer_thread
+        completions = self._retrying(sample, attempts=1 if during_update else ATTEMPTS)
         return [cut_at_stop_word(self.tokenizer, sampling.stop_words, completion) for completion in completions]
 
     def close(self) -> None:
@@ -66,7 +68,7 @@ class RemoteEngine:
         except Lost as error:
             self.joined = False
             if attempts == 1:
-                raise RunError(f"{error} See the server's log for the cause.") from None
+                raise Lost(f"{error} See the server's log for the cause.") from None
             notice(f"{error} Waiting for it, to send the weights again.")
         except UserError as error:  # the run is under way, and must be saved
             raise RunError(str(error)) from None
