@@ -16,7 +16,7 @@ from typing import Any
 from rlft.arguments.fields import Group
 from rlft.arguments.parsing import to_dict
 from rlft.arguments.rlhf import RLHFArguments
-from rlft.arguments.saved import ARGS, MANIFEST, Saved, checkpoints_in, runs_in
+from rlft.arguments.saved import ARGS, MANIFEST, Saved, checkpoints_in, read_json, runs_in
 from rlft.arguments.stages import StageArguments
 from rlft.errors import UserError
 
@@ -47,12 +47,16 @@ def claimed_folder(args: RLHFArguments | StageArguments, source: Saved | None) -
             raise UserError(f"Another run is using {folder}. Stop it, or choose another --output_dir.") from None
         except OSError as error:
             logger.warning("Cannot lock %s (%s), so nothing keeps a second run out of it.", folder, error.strerror)
+        if args.checkpoint.resume_from_checkpoint == "auto" and Saved.newest_in(folder) not in (None, source):
+            raise UserError(f"Another run saved a checkpoint in {folder} while this one was starting. Start it again.")
         used = checkpoints_in(folder) or any((folder / name).exists() for name in LOGS)
         if used and not in_place and args.checkpoint.resume_from_checkpoint != "auto":
             resume = " To go on with it, give --resume_from_checkpoint auto." * isinstance(args, RLHFArguments)
             raise UserError(
                 f"{folder} already holds a run. Choose another --output_dir, or use --add_version true.{resume}"
             )
+        if (folder / ARGS).exists() and not in_place and "versions" not in read_json(folder / ARGS):
+            raise UserError(f"A run would overwrite {folder / ARGS}. Rename it, or choose another --output_dir.")
         yield folder
 
 
@@ -67,7 +71,7 @@ def _new_version(parent: Path) -> Path:
 def rewind(folder: Path, step: int, evaluated: bool) -> None:
     """Make the folder as it was at `step`. Later checkpoints are set aside, with a copy of the logs."""
     for draft in folder.glob(".checkpoint-*.partial"):
-        shutil.rmtree(draft)
+        _delete(draft)
     logs = [folder / name for name in LOGS if (folder / name).exists()]
     if later := [path for saved_at, path in checkpoints_in(folder).items() if saved_at > step]:
         aside = _set_aside(folder)
@@ -134,7 +138,15 @@ def tidy(folder: Path, rewards: Mapping[int, float], limit: int | None) -> None:
     flush(folder)
     spare = [path for step, path in checkpoints.items() if step not in (last, best)]
     for path in spare[: max(0, len(checkpoints) - limit)] if limit else ():
-        shutil.rmtree(path.rename(draft_of(path)))  # half a checkpoint never has a checkpoint's name
+        _delete(path.rename(draft_of(path)))  # half a checkpoint never has a checkpoint's name
+
+
+def _delete(folder: Path) -> None:
+    """NFS keeps a folder while a program reads from it, which is no reason to end a run."""
+    try:
+        shutil.rmtree(folder)
+    except OSError as error:
+        logger.warning("Cannot delete %s: %s", folder, error)
 
 
 def _point(link: Path, target: str) -> None:

@@ -11,8 +11,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import rlft
+from rlft.arguments.parsing import parse
+from rlft.arguments.rlhf import RLHFArguments
 from rlft.arguments.saved import checkpoints_in
 from rlft.errors import UserError
+from rlft.pipelines.prepare import prepare
+from rlft.pipelines.rlhf import run_grpo
 from rlft.trainer.run_folder import tidy
 from tests.checkpoints.comparing import tensors
 from tests.trainer.runs import options, read_log, trainer_for
@@ -87,6 +91,32 @@ def copied(two_steps, tmp_path):
     """As `cp -rL` would, with folders in place of the links."""
     folder = shutil.copytree(two_steps["output_dir"], tmp_path / "run")
     return two_steps | dict(output_dir=folder, resume_from_checkpoint="auto"), folder / "checkpoint-2"
+
+
+def test_auto_never_goes_back_behind_a_checkpoint_that_came_while_it_started(copied):
+    job, checkpoint = copied
+    unpublished = checkpoint.rename(checkpoint.with_name("unpublished"))
+    with prepare(parse(RLHFArguments, job)) as starting:
+        unpublished.rename(checkpoint)  # the pre-empted run's last save
+        with pytest.raises(UserError, match="while this one was starting"):
+            run_grpo(starting)
+    assert checkpoint.exists() and len(read_log(checkpoint.parent)) == 2
+
+
+def test_a_checkpoint_that_cannot_be_deleted_ends_no_run(copied, tmp_path):
+    job, checkpoint = copied
+    archived = checkpoint.with_name("checkpoint-1").rename(tmp_path / "archived")
+    checkpoint.with_name("checkpoint-1").symlink_to(archived)
+    for steps in (2, 3):
+        assert rlft.rlhf(**job | dict(max_steps=steps, save_total_limit=1)).checkpoint.exists()
+    assert (archived / "model.safetensors").exists()
+
+
+def test_a_run_leaves_the_users_own_args_json_alone(model_dir, tmp_path):
+    (tmp_path / "args.json").write_text("{}")
+    with pytest.raises(UserError, match="would overwrite"):
+        rlft.rlhf(**options(model_dir, tmp_path, output_dir=tmp_path))
+    assert (tmp_path / "args.json").read_text() == "{}"
 
 
 def test_a_checkpoint_holds_only_data(copied):
