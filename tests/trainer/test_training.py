@@ -41,11 +41,17 @@ def test_a_run_leaves_its_folder(model_dir, tmp_path, tuner, capsys):
     assert [line["step"] for line in completions] == [step for step in (1, 2, 3, 4) for _ in range(8)]
     assert fmean(line["rewards"]["checksum"] for line in completions[:8]) == pytest.approx(steps[0]["reward"])
     assert json.loads((result.folder / "args.json").read_text())["versions"]["torch"] in torch.__version__
-    assert [event.step for event in EventAccumulator(str(result.folder / "runs")).Reload().Scalars("reward")] == [1, 3, 4]
+    assert [event.step for event in EventAccumulator(str(result.folder / "runs")).Reload().Scalars("reward")] == [
+        1,
+        3,
+        4,
+    ]
 
     best = max(reversed(result.evaluations[1:]), key=lambda evaluation: evaluation.reward)
     assert (result.folder / "best").resolve().name == f"checkpoint-{best.step}"
-    assert (result.folder / "last").resolve() == result.checkpoint.resolve() == (result.folder / "checkpoint-4").resolve()
+    assert (
+        (result.folder / "last").resolve() == result.checkpoint.resolve() == (result.folder / "checkpoint-4").resolve()
+    )
     assert str(result.checkpoint) in capsys.readouterr().out
 
 
@@ -100,7 +106,9 @@ def test_the_reference_follows_the_policy(model_dir, tmp_path, tuner):
     with trainer_for(options(model_dir, tmp_path, tuner_type=tuner, **settings)) as trainer:
         start = [own.clone() for own, _ in trainer.reference.followers]
         train(trainer)
-        assert any(not torch.equal(first, own) for first, (own, _) in zip(start, trainer.reference.followers, strict=True))
+        assert any(
+            not torch.equal(first, own) for first, (own, _) in zip(start, trainer.reference.followers, strict=True)
+        )
         for first, (own, live) in zip(start, trainer.reference.followers, strict=True):
             torch.testing.assert_close(own, 0.75 * first + 0.25 * live.detach())
 
@@ -157,7 +165,9 @@ def test_dynamic_sampling_is_bounded(model_dir, tmp_path, flat_draws, expected_d
         draws.append(completions)
         return [0] * 7 + [len(draws) > flat_draws]
 
-    with trainer_for(options(model_dir, tmp_path, dynamic_sample=True, reward_funcs=[one_group_with_spread])) as trainer:
+    with trainer_for(
+        options(model_dir, tmp_path, dynamic_sample=True, reward_funcs=[one_group_with_spread])
+    ) as trainer:
         draws.clear()
         rows = trainer.experience.take(0)
     assert (len(rows), len(draws)) == (8, expected_draws)
@@ -165,7 +175,9 @@ def test_dynamic_sampling_is_bounded(model_dir, tmp_path, flat_draws, expected_d
 
 
 def test_a_reward_without_spread_is_explained(model_dir, tmp_path, capsys):
-    rlft.rlhf(**options(model_dir, tmp_path, reward_funcs=[lambda completions, **_: [1] * len(completions)], max_steps=4))
+    rlft.rlhf(
+        **options(model_dir, tmp_path, reward_funcs=[lambda completions, **_: [1] * len(completions)], max_steps=4)
+    )
     assert capsys.readouterr().err.count("no reward spread") == 1
 
 
@@ -178,7 +190,9 @@ def test_a_step_without_loss_tokens_is_harmless(model_dir, tmp_path):
 def test_an_engine_with_other_weights_stops_the_run_before_the_update(model_dir, tmp_path):
     with trainer_for(options(model_dir, tmp_path)) as trainer:
         generate, model = trainer.sampler.engine.generate, trainer.update.passes.policy.model
-        trainer.sampler.engine.generate = lambda *a: [replace(c, logprobs=[p - 1 for p in c.logprobs]) for c in generate(*a)]
+        trainer.sampler.engine.generate = lambda *a: [
+            replace(c, logprobs=[p - 1 for p in c.logprobs]) for c in generate(*a)
+        ]
         before = weights(model)
         with pytest.raises(RunError, match="other weights"):
             trainer.train_step()
