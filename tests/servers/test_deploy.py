@@ -14,6 +14,7 @@ import rlft
 from rlft.errors import RunError
 from rlft.model.lora import attach_adapter
 from rlft.rewards.runners import in_background
+from tests.distributed.processes import wait_for
 from tests.servers.helpers import ROUNDING, SAMPLING, Deployment, gap, requests, update
 from tests.servers.remote import KEY, RemoteContract, join, send
 from tests.tiny import make_tokenizer
@@ -91,6 +92,14 @@ def test_a_paused_server_ends_the_run_and_serves_the_next(model_dir, server, tmp
     with closing(engine):
         engine.sync_weights()
         assert gap(model, engine) < ROUNDING
+
+
+def test_a_server_that_is_killed_as_it_starts_leaves_no_worker(model_dir, tmp_path):
+    with closing(Deployment(tmp_path / "log", "--model", model_dir)) as starting:
+        wait_for(lambda: "Initializing a V1 LLM engine" in starting.log.read_text())
+        children = workers(starting)
+        starting.process.kill()
+        assert_gone(children)
 
 
 def test_kill_restart_and_chat_with_a_trained_adapter(model_dir, server, tmp_path):

@@ -28,6 +28,7 @@ from rlft.rollout.vllm import settings
 def serve(args: DeployArguments) -> None:
     settings.set_environment(one_machine=True)
     os.environ["VLLM_USE_RUST_FRONTEND"] = "0"  # it would bypass the middleware
+    os.environ[settings.SERVER_PID] = str(os.getpid())
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     dtype = str(choose_dtype(args.model, load_config(args.model), device)).removeprefix("torch.")
     options = settings.engine_options(
@@ -78,7 +79,6 @@ class Middleware:
 
     async def _start(self, engine: Any) -> Server:
         backend = VllmBackend(engine)
-        await engine.collective_rpc("rlft_exit_with", args=(os.getpid(),))
         if self.merged:
             await backend.attach(self.merged.handle)
             await backend.load()

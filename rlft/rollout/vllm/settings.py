@@ -12,6 +12,7 @@ from rlft.rollout.engine import Completion, Request, Sampling
 ADAPTER_NAME, ADAPTER_ID = "rlft-policy", 2**30  # clear of the ids that vLLM gives to served adapters
 LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
 CPU_CACHE_BYTES = 2**30
+SERVER_PID = "RLFT_SERVER_PID"  # the variable that names a server to its workers
 # The log-probs and the weight updates depend on these.
 FIXED = {"worker_extension_cls": "rlft.rollout.vllm.worker.Extension", "logprobs_mode": "raw_logprobs"}
 

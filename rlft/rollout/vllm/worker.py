@@ -18,7 +18,7 @@ from vllm.config import set_current_vllm_config
 
 from rlft.rollout.server.protocol import Handle
 from rlft.rollout.server.staging import Staging
-from rlft.rollout.vllm.settings import adapter_request
+from rlft.rollout.vllm.settings import SERVER_PID, adapter_request
 
 
 class Extension:
@@ -72,17 +72,18 @@ class Extension:
     def rlft_ping(self) -> None:
         """Returns between two steps of the engine, and so only while it makes progress."""
 
-    def rlft_exit_with(self, server_pid: int) -> None:
-        """A server that is killed outright cannot stop its workers, which would keep the GPU's memory."""
+
+def _exit_with(server_pid: int) -> None:
+    """A server that is killed outright cannot stop its workers, which would keep the GPU's memory."""
+    with suppress(psutil.NoSuchProcess):
         server = psutil.Process(server_pid)
+        while server.is_running() and server.status() != psutil.STATUS_ZOMBIE:
+            time.sleep(0.5)
+    os._exit(1)
 
-        def watch() -> None:
-            with suppress(psutil.NoSuchProcess):
-                while server.is_running() and server.status() != psutil.STATUS_ZOMBIE:
-                    time.sleep(0.5)
-            os._exit(1)
 
-        threading.Thread(target=watch, daemon=True).start()
+if SERVER_PID in os.environ:  # a worker imports this module before it loads the model, and takes calls only after
+    threading.Thread(target=_exit_with, args=(int(os.environ[SERVER_PID]),), daemon=True).start()
 
 
 def _save_adapter(factors: dict[str, Tensor], folder: Path) -> None:
