@@ -2,9 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from threading import Event
 from typing import Literal, Protocol
 
 from rlft.errors import RunError
+
+STOPPING = Event()  # set once a signal has asked the run to save and stop
 
 
 class Lost(RunError):

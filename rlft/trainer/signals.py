@@ -8,6 +8,8 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from typing import TypeVar
 
+from rlft.rollout.engine import STOPPING
+
 T = TypeVar("T")
 ECHO_SECONDS = 1  # a launcher may pass on a Ctrl-C that the terminal has already sent
 
@@ -30,6 +32,7 @@ class Signals:
         """Python gives signals to the main thread alone, so on another one they stay the program's own."""
         with ExitStack() as restoring:
             if threading.current_thread() is threading.main_thread():
+                restoring.callback(STOPPING.clear)
                 for number in (signal.SIGINT, signal.SIGTERM):
                     restoring.callback(signal.signal, number, signal.signal(number, self._receive) or signal.SIG_DFL)
             yield
@@ -50,6 +53,7 @@ class Signals:
                 raise KeyboardInterrupt
             return
         self.received, self._received_at = number, time.monotonic()
+        STOPPING.set()
         if os.environ.get("LOCAL_RANK", "0") == "0":
             with suppress(OSError):  # print() could be in the middle of a line, and is not reentrant
                 os.write(2, b"\nStopping as soon as the run is saved. Ctrl-C again quits without saving.\n")

@@ -1,6 +1,7 @@
 """The routes, the guard and the trainer's side over real HTTP, with the embedded engine where vLLM would be."""
 
 import asyncio
+import signal
 import threading
 import time
 from contextlib import ExitStack, closing
@@ -15,6 +16,7 @@ from rlft.arguments.deploy import DeployArguments
 from rlft.arguments.parsing import parse
 from rlft.errors import RunError, UserError
 from rlft.rollout.embedded import EmbeddedEngine
+from rlft.rollout.remote.engine import RemoteEngine
 from rlft.rollout.server import routes
 from rlft.rollout.server.staging import Staging
 from tests.servers.helpers import ROUNDING, SAMPLING, free_port, gap, requests, update
@@ -183,6 +185,21 @@ def test_a_rollout_that_is_lost_during_the_update_is_sampled_again(model_dir, st
     log = read_log(folder)
     assert [line.get("rollout/staleness", 0) for line in log] == [0, 0, 1] and log[1]["rollout/logprob_gap"] < ROUNDING
     assert len({line["prompt"] for line in read_log(folder, "completions.jsonl")}) == 6
+
+
+def test_a_run_that_is_told_to_stop_does_not_wait_for_a_dead_server(model_dir, start, tmp_path, monkeypatch):
+    server, sync = start(), RemoteEngine.sync_weights
+
+    def preempt_both(engine):
+        if engine.joined:
+            server.close()
+            signal.raise_signal(signal.SIGTERM)
+        sync(engine)
+
+    monkeypatch.setattr(RemoteEngine, "sync_weights", preempt_both)
+    with pytest.raises(RunError, match="cannot be reached") as raised:
+        train(model_dir, tmp_path, server, max_steps=2, vllm_server_timeout=30)
+    assert "did not answer within" not in str(raised.value) and (tmp_path / "run" / "checkpoint-1").is_dir()
 
 
 def test_a_server_is_checked_before_the_run_begins(model_dir, start, tmp_path):

@@ -15,7 +15,7 @@ from transformers import PreTrainedConfig
 
 from rlft.arguments.engine import API_KEY_VARIABLE, EngineArguments
 from rlft.errors import RunError, UserError
-from rlft.rollout.engine import Completion, Lost, Sampling
+from rlft.rollout.engine import STOPPING, Completion, Lost, Sampling
 from rlft.rollout.server import protocol
 from rlft.rollout.server.protocol import Group, Handle, Info, Layout
 from rlft.rollout.server.staging import Staging, padded
@@ -70,6 +70,8 @@ class Connection:
             try:
                 return self.call("GET", "/rlft/info", timeout=max(deadline - time.monotonic(), POLL_SECONDS))
             except Lost as error:
+                if STOPPING.is_set():  # the server was pre-empted too, and the time that is left is for saving
+                    raise RunError(str(error)) from None
                 if time.monotonic() >= deadline:
                     raise RunError(
                         f"{error} It did not answer within --vllm_server_timeout ({self.timeout:g} s). "
