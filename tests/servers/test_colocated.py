@@ -1,12 +1,23 @@
 import subprocess
 import sys
 from contextlib import closing
+from unittest.mock import Mock
 
 import pytest
 import torch
 
+from rlft.errors import RunError
+from rlft.model.weights import policy_weights
 from tests.servers.contract import Contract
-from tests.servers.helpers import ROUNDING, assert_follows_updates, gap, policy_and_engine, save_wide_model, update
+from tests.servers.helpers import (
+    ROUNDING,
+    SAMPLING,
+    assert_follows_updates,
+    gap,
+    policy_and_engine,
+    save_wide_model,
+    update,
+)
 
 pytestmark = pytest.mark.vllm
 
@@ -22,6 +33,18 @@ class TestContract(Contract):
         model, engine = policy_and_engine(str(folder))
         with closing(engine):
             yield model, engine
+
+    @pytest.mark.parametrize("failing", ["_wake", "load"])
+    def test_a_rank_that_fails_reads_on_for_the_others(self, pair, monkeypatch, failing):
+        model, engine = pair
+        tensors = policy_weights(model)
+        monkeypatch.setattr(engine, "_weights", lambda: tensors)
+        monkeypatch.setattr(engine, "_stale", True)
+        owner, name = (engine, failing) if failing == "_wake" else (engine.llm, "collective_rpc")
+        monkeypatch.setattr(owner, name, Mock(side_effect=torch.OutOfMemoryError))
+        with pytest.raises(RunError, match="OutOfMemoryError"):
+            engine.generate([], SAMPLING)
+        assert next(tensors, None) is None
 
 
 @pytest.mark.parametrize("as_adapter, quant_method", [(False, None), (True, None), (False, "bnb"), (True, "bnb")])

@@ -1,6 +1,7 @@
 """vLLM inside each training process, on the GPU that trains."""
 
 import os
+from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from itertools import chain
@@ -61,8 +62,11 @@ class ColocatedEngine:
                 self.load_weights()
 
     def load_weights(self) -> None:
-        tensors = adapter_weights(self.model) if self.lora_rank else policy_weights(self.model)
-        self.llm.collective_rpc("rlft_load", args=(tensors, bool(self.lora_rank)))
+        tensors = self._weights()
+        try:
+            self.llm.collective_rpc("rlft_load", args=(tensors, bool(self.lora_rank)))
+        finally:
+            deque(tensors, maxlen=0)  # reading a sharded model is collective, so a failed rank reads on
         if not self.llm.reset_prefix_cache(reset_running_requests=True):
             raise RuntimeError("its prefix cache could not be cleared.")
         self._stale = False
@@ -93,7 +97,11 @@ class ColocatedEngine:
     @contextmanager
     def awake(self) -> Iterator[None]:
         """The weights come back first, and the cache only once the trained model has made room."""
-        self._wake("weights")
+        try:
+            self._wake("weights")
+        except Exception:
+            deque(self._weights() if self._stale else (), maxlen=0)  # as the other ranks do
+            raise
         if self._stale:
             self.load_weights()
         with parked(self.model.parameters() if self.args.offload_model else ()):
@@ -104,6 +112,9 @@ class ColocatedEngine:
                 if self.sleep_level:
                     self._stale = self.sleep_level == 2
                     self.llm.sleep(self.sleep_level)
+
+    def _weights(self) -> Iterator[tuple[str, torch.Tensor]]:
+        return adapter_weights(self.model) if self.lora_rank else policy_weights(self.model)
 
     def _wake(self, part: str) -> None:
         if self.sleep_level:
