@@ -37,7 +37,7 @@ def lifeline(timeout: timedelta) -> Iterator[None]:
         thread.join(GRACE_SECONDS / 3)
         if thread.is_alive():  # the error is this rank's alone, and torchrun may end it before it is reported
             cause = error if isinstance(error, RunError | UserError) else traceback.format_exc()
-            _say(f"Error on rank {group.rank()}: {cause}")
+            say(f"Error on rank {group.rank()}: {cause}")
         raise
     finally:
         left.set()
@@ -63,10 +63,10 @@ def _watch(group: dist.ProcessGroup, launcher: int | None, left: threading.Event
             healthy_at = time.monotonic()
         left.wait(BEAT_SECONDS)
     if not left.is_set():
-        _say(f"Error: rank {group.rank()} stops, because {problem}. Go on with --resume_from_checkpoint auto.")
+        say(f"Error: rank {group.rank()} stops, because {problem}. Go on with --resume_from_checkpoint auto.")
         os._exit(1)
 
 
-def _say(message: str) -> None:
+def say(message: str) -> None:
     with suppress(OSError):
         os.write(2, as_text(f"{message}\n").encode())

@@ -7,6 +7,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from datetime import timedelta
 from functools import cache
+from threading import Timer
 from typing import Any, TypeVar
 
 import torch
@@ -17,11 +18,12 @@ from rlft.arguments.distributed import Layout
 from rlft.arguments.world import world_size
 from rlft.errors import CollectiveError, RunError, UserError
 from rlft.rollout.ranks import gather_json
-from rlft.trainer.lifeline import lifeline
+from rlft.trainer.lifeline import lifeline, say
 from rlft.trainer.signals import Interrupted, Signals
 
 T = TypeVar("T")
 _JOINS = itertools.count()
+QUIET_SECONDS = 60  # that a failed rank waits for the others before it tells why
 
 
 @dataclass(frozen=True)
@@ -91,7 +93,7 @@ class World:
                 raise
             traceback.print_exc()
             failure = RunError(f"{type(error).__name__}: {error}")
-        reports = self.gather([(failure and (isinstance(failure, UserError), str(failure)), self.signals.received)])
+        reports = self._reports(failure)
         if failure:
             raise failure
         for is_mistake, message in (report for report, _ in reports if report):
@@ -99,6 +101,16 @@ class World:
         if stoppable and (number := max(number for _, number in reports)):
             raise Interrupted(number)
         return result
+
+    def _reports(self, failure: Exception | None) -> list[Any]:
+        """Each rank's error and signal. The others may be stuck in a collective that a failed rank has left."""
+        telling = Timer(QUIET_SECONDS, say, [f"Rank {self.rank} waits for the others to stop too: {failure}"])
+        if failure:
+            telling.start()
+        try:
+            return self.gather([(failure and (isinstance(failure, UserError), str(failure)), self.signals.received)])
+        finally:
+            telling.cancel()
 
     def heed_signals(self) -> None:
         self.together(lambda: None)

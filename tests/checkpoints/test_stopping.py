@@ -17,11 +17,12 @@ import pytest
 import torch
 
 import rlft
+from rlft.arguments.distributed import Layout
 from rlft.arguments.saved import checkpoints_in, flaw
 from rlft.errors import RunError, UserError
 from rlft.model.policy import Policy
 from rlft.rollout.embedded import EmbeddedEngine
-from rlft.trainer import lifeline
+from rlft.trainer import lifeline, world
 from rlft.trainer.loop import Trainer
 from rlft.trainer.optimizer import Optimizer
 from tests.checkpoints.comparing import Mishap, assert_close_run, assert_same_run, assert_same_weights, tensors
@@ -229,6 +230,24 @@ def test_one_ranks_engine_error_does_not_strand_ranks_that_decode_in_lockstep(jo
     disturbance = (EmbeddedEngine, "_generate", 4, RunError("not finite"), RunError, 1)
     assert run(2, tmp_path, fail_in, job | dict(fsdp=True), *disturbance).count("not finite") == 2
     assert saved_steps(job) == [1]
+
+
+def fail_beside_a_stuck_rank():
+    def work():
+        if os.environ["RANK"] == "1":
+            raise RunError("the cause")
+        time.sleep(600)
+
+    world.QUIET_SECONDS = 0.1
+    with world.World.join(torch.device("cpu"), Layout(), patience=600) as ranks:
+        ranks.together(work)
+
+
+def test_a_failed_rank_tells_why_while_another_is_stuck(tmp_path):
+    log = tmp_path / "output.txt"
+    log.touch()
+    with started(2, log, fail_beside_a_stuck_rank):
+        wait_for(lambda: "Rank 1 waits for the others to stop too: the cause" in log.read_text())
 
 
 def hang_beside(job, event):
