@@ -42,9 +42,13 @@ def _stuck(seconds: float) -> Stuck:
 def in_background(function: Callable, *args: Any) -> Future:
     """Like an executor's `submit`, on a thread that the interpreter does not wait for at exit."""
     future: Future = Future()
+    torch = sys.modules.get("torch")  # slow to import, and only matters if it is in use
+    gpu = torch.cuda.current_device() if torch and torch.cuda.is_initialized() else 0
 
     def run() -> None:
         try:
+            if torch and gpu:  # a new thread starts on GPU 0, whatever this rank's is
+                torch.cuda.set_device(gpu)
             future.set_result(function(*args))
         except BaseException as error:
             future.set_exception(error)

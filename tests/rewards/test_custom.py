@@ -3,6 +3,7 @@ import importlib.util
 import re
 import subprocess
 import sys
+import threading
 import time
 from contextlib import suppress
 from functools import partial
@@ -278,3 +279,13 @@ def test_an_in_process_reward_that_holds_the_gil_still_ends_the_run():
     )
     ended = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=60)
     assert ended.returncode == 1 and "Timeout" in ended.stderr
+
+
+def test_a_background_call_stays_on_its_ranks_gpu(monkeypatch):
+    """CUDA keeps a current device for each thread, as this stand-in for several GPUs does."""
+    current = threading.local()
+    monkeypatch.setattr("torch.cuda.is_initialized", lambda: True)
+    monkeypatch.setattr("torch.cuda.current_device", lambda: getattr(current, "gpu", 0))
+    monkeypatch.setattr("torch.cuda.set_device", lambda gpu: setattr(current, "gpu", gpu))
+    current.gpu = 3
+    assert in_background(lambda: getattr(current, "gpu", 0)).result() == 3
