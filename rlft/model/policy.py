@@ -42,11 +42,14 @@ class Policy:
             packed=performance.padding_free and family in PACKABLE,
             fused=performance.use_liger_kernel and device.type == "cuda" and family in FUSABLE,
         )
-        if self._matches_stock_forward():
+        rounding = 2e-3 if self.dtype == torch.float32 else 0.25
+        if self._gap_to_stock_forward() < rounding:
             return
-        logger.warning("The fast path disagrees with this model's own forward, so rlft uses the plain one.")
-        self.choose_path(packed=False, fused=False)
-        if not self._matches_stock_forward():
+        if self.packed or self.fused:
+            logger.warning("The fast path disagrees with this model's own forward, so rlft uses the plain one.")
+            self.choose_path(packed=False, fused=False)
+        # Rounding can flip an expert's choice. That may cost a model its fast path, but must not refuse it.
+        if not self._gap_to_stock_forward() < 5 * rounding:
             raise UserError(f"{type(self.lm).__name__} gives scores that depend on later tokens or are not finite.")
 
     def choose_path(self, packed: bool, fused: bool) -> None:
@@ -116,7 +119,7 @@ class Policy:
             return self.lm(input_ids=batch.input_ids, use_cache=False, **extra)
 
     @torch.no_grad()
-    def _matches_stock_forward(self) -> bool:
+    def _gap_to_stock_forward(self) -> float:
         """Score uneven rows together, two of which share a prompt, and compare with each one's own logits."""
         ids = torch.randint(self.output_layer.vocabulary, (48,), generator=torch.Generator().manual_seed(0))
         cuts = [(ids[:9], ids[9:21]), (ids[:9], ids[21:28]), (ids[28:33], ids[33:])]
@@ -129,5 +132,4 @@ class Policy:
                 logits = self.lm(input_ids=torch.cat([prompt, reply])[None].to(self.device), use_cache=False).logits
                 logprobs = logits[0, len(prompt) - 1 : -1].float().log_softmax(-1)
                 expected.append(logprobs.gather(1, reply[:, None].to(self.device))[:, 0])
-        error = (self.score(rows, 1.0)[0] - torch.cat(expected)).abs().mean().item()
-        return error < (2e-3 if self.dtype == torch.float32 else 0.25)
+        return (self.score(rows, 1.0)[0] - torch.cat(expected)).abs().mean().item()
