@@ -57,7 +57,7 @@ def _say_how_to_go_on(checkpoints: Checkpoints) -> None:
 
 def resume_command(args: RLHFArguments, checkpoint: Path) -> str:
     """It names the saved options and does not repeat the command line, which may hold a key."""
-    if any(map(callable, args.reward.reward_funcs)):
+    if any(map(callable, (*args.reward.reward_funcs, *args.turns.tools))):
         return f"call rlft.rlhf again, with resume_from_checkpoint={str(checkpoint)!r}"
     ranks = args.batch.world_size
     per_node = count("LOCAL_WORLD_SIZE", default=ranks)

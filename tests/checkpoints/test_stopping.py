@@ -18,6 +18,8 @@ import torch
 
 import rlft
 from rlft.arguments.distributed import Layout
+from rlft.arguments.parsing import parse
+from rlft.arguments.rlhf import RLHFArguments
 from rlft.arguments.saved import checkpoints_in, flaw
 from rlft.errors import RunError, UserError
 from rlft.model.policy import Policy
@@ -25,6 +27,7 @@ from rlft.rollout.embedded import EmbeddedEngine
 from rlft.trainer import lifeline, world
 from rlft.trainer.loop import Trainer
 from rlft.trainer.optimizer import Optimizer
+from rlft.trainer.stopping import resume_command
 from tests.checkpoints.comparing import Mishap, assert_close_run, assert_same_run, assert_same_weights, tensors
 from tests.distributed.processes import is_alive, run, started, statuses, train, wait_for
 from tests.trainer.runs import options, read_log
@@ -143,6 +146,11 @@ def test_a_second_ctrl_c_quits_at_once(job, tmp_path):
         assert statuses(processes, 1.5) == [None]
         os.kill(processes[0].pid, signal.SIGINT)
         assert statuses(processes, 60) == [0]
+
+
+def test_no_command_is_printed_for_tools_that_only_python_can_pass(job, tmp_path):
+    args = parse(RLHFArguments, job | dict(reward_funcs=["format"], tools=[lambda: 0]))
+    assert resume_command(args, tmp_path).startswith("call rlft.rlhf again")
 
 
 def test_a_run_on_another_thread_saves_on_an_error(job):
