@@ -4,6 +4,7 @@ import random
 from collections.abc import Sequence
 from concurrent.futures import Future, wait
 from dataclasses import dataclass, field
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -60,7 +61,7 @@ class Experience:
 
     def settle(self) -> None:
         """Wait until nothing is sampled or scored in the background. A draw that a server lost is dropped."""
-        if (ahead := self._ahead) and (lost := self.sampler.world.together(lambda: _finish(ahead[0]), alone=True)):
+        if self._ahead and (lost := self.sampler.world.together(partial(_finish, self._ahead[0]), alone=True)):
             notice(f"{lost} Waiting for it, to send the weights and sample again.")
             self._ahead = None
 
