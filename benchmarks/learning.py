@@ -1,6 +1,6 @@
 """Train the quick start with rlft and with TRL over several seeds: reward against steps and against seconds.
 
-python -m benchmarks.learning [--seeds 1 2 3] [--steps 16] [--chart docs/learning.png] [--json]
+python -m benchmarks.learning [--seeds 1 2 3] [--steps 12] [--dtype bfloat16] [--chart FILE] [--json]
 """
 
 import argparse
@@ -99,7 +99,7 @@ def draw(curves: dict[str, list[Curve]], path: str) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seeds", nargs="+", type=int, default=[1, 2, 3])
-    parser.add_argument("--steps", type=int, default=16)
+    parser.add_argument("--steps", type=int, default=12)
     parser.add_argument("--dtype", help="the precision of both trainers")
     parser.add_argument("--chart", help="write a PNG here")
     parser.add_argument("--json", action="store_true", help="print one JSON object as the last line")

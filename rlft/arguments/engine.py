@@ -105,6 +105,8 @@ class EngineArguments(BackendArguments):
         return [server_url(hosts[i % len(hosts)], ports[i % len(ports)]) for i in range(count)]
 
     def problems(self) -> Iterator[str]:
+        if {"hf_token", "hf-token"} & set(self.vllm_engine_kwargs or ()):
+            yield "A token in --vllm_engine_kwargs would be saved with the run. Set the variable HF_TOKEN instead."
         if self.use_vllm and self.use_lmdeploy:
             yield "--use_vllm and --use_lmdeploy are both true. Choose one."
         if self.use_lmdeploy and self.vllm_mode == "colocate":

@@ -1,4 +1,4 @@
-"""Turn Ctrl-C and SIGTERM into a request to stop, which the run honours at a point where it can be saved."""
+"""Turn Ctrl-C, SIGTERM and SIGHUP into a request to stop, which the run honours at a point where it can be saved."""
 
 import os
 import signal
@@ -33,7 +33,8 @@ class Signals:
         with ExitStack() as restoring:
             if threading.current_thread() is threading.main_thread():
                 restoring.callback(STOPPING.clear)
-                for number in (signal.SIGINT, signal.SIGTERM):
+                hang_up = [signal.SIGHUP] * (signal.getsignal(signal.SIGHUP) != signal.SIG_IGN)  # nohup ignores it
+                for number in (signal.SIGINT, signal.SIGTERM, *hang_up):
                     restoring.callback(signal.signal, number, signal.signal(number, self._receive) or signal.SIG_DFL)
             yield
 

@@ -73,6 +73,7 @@ def fail(job, error):
     [
         (Mishap("SIGINT", 1), KeyboardInterrupt, 1),
         (Mishap("SIGTERM", 3), SystemExit, 3),
+        (Mishap("SIGHUP", 1), SystemExit, 1),
         (Mishap("error", 3), RunError, 3),
         (Mishap("error", 2), RunError, 2),  # in an evaluation, which is then made up for
     ],

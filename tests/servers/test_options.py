@@ -48,6 +48,7 @@ def test_naming_a_server_chooses_server_mode(options, urls):
         ({"vllm_server_base_url": ["a:8000"]}, "must look like"),
         ({"vllm_server_base_url": ["http://user:secret@a"]}, "must look like"),
         ({"vllm_mode": "server", "vllm_server_api_key": "two\nsecret lines"}, "printable ASCII"),
+        ({"vllm_engine_kwargs": {"hf_token": "abc"}}, "variable HF_TOKEN"),
         ({"async_generate": True, "sleep_level": 1}, "cannot do with --sleep_level"),
         ({"async_generate": True, "use_vllm": False}, "Add --use_vllm"),
     ],
