@@ -44,6 +44,10 @@ class Forward:
         self.model = causal_lm(model)
         self.config = self.model.config.get_text_config()
         self.parameters = signature(self.model.forward).parameters
+        # Newer releases of transformers call every kind of cache `cache`.
+        self.cache_name = next(filter(self.parameters.__contains__, ("cache", "cache_params")), "past_key_values")
+        kinds = set(getattr(self.config, "layer_types", None) or ())
+        self.is_recurrent = self.cache_name == "cache_params" or kinds == {"linear_attention"}
         self.sharded = [module for module in self.model.modules() if isinstance(module, FSDPModule)]
         embedding = self.model.get_input_embeddings().weight
         self.dtype, self.device = embedding.dtype, embedding.device
@@ -113,8 +117,10 @@ class Forward:
                     yield layer, "forward", partial(_onednn_linear, layer)
 
     def _call(self, input_ids: Tensor, last: int, **inputs: Any) -> Any:
-        inputs |= {"logits_to_keep": last, "output_router_logits": False}  # a balancing loss fails on a cache
-        for optional in {"logits_to_keep", "output_router_logits", "position_ids"} - self.parameters.keys():
+        inputs["logits_to_keep"] = last
+        if getattr(self.config, "output_router_logits", False):
+            inputs["output_router_logits"] = False  # a balancing loss fails on a cache
+        for optional in {"logits_to_keep", "position_ids"} - self.parameters.keys():
             inputs.pop(optional, None)
         try:
             return self.model(input_ids=input_ids, **inputs)

@@ -37,7 +37,6 @@ class CachedDecoder:
 class _CachedBatch:
     def __init__(self, forward: Forward, wave: Wave) -> None:
         self.forward, self.sampling = forward, wave.sampling
-        self.cache_name = "cache_params" if "cache_params" in forward.parameters else "past_key_values"
         self.cache: Any = None
         self.rope_switch = rope_switch(forward.config)
         prompts = [torch.tensor(prompt) for prompt in wave.prompts]
@@ -70,10 +69,10 @@ class _CachedBatch:
     def _read(self, ids: Tensor) -> Tensor:
         positions = (self.mask.cumsum(1)[:, -ids.shape[1] :] - 1).clamp(min=0)
         # Purely recurrent models mask their input, not their past.
-        mask = self.mask[:, -ids.shape[1] :] if self.cache_name == "cache_params" else self.mask
-        cache = {self.cache_name: self.cache}
+        mask = self.mask[:, -ids.shape[1] :] if self.forward.is_recurrent else self.mask
+        cache = {self.forward.cache_name: self.cache}
         output = self.forward(ids, attention_mask=mask, position_ids=positions, use_cache=True, **cache)
-        self.cache = output[self.cache_name]
+        self.cache = output[self.forward.cache_name]
         return output.logits[:, -1]
 
 

@@ -46,7 +46,7 @@ class FusedDecoder:
             # Padding on the right needs no mask. A cache without a config keeps what is outside a window too.
             prompts = [torch.tensor(prompt) for prompt in wave.prompts[first : first + count]]
             ids = pad_sequence(prompts, batch_first=True).to(forward.device)
-            past = forward(ids, past_key_values=DynamicCache(), use_cache=True).past_key_values
+            past = forward(ids, use_cache=True, **{forward.cache_name: DynamicCache()})[forward.cache_name]
             for cache, layer in zip(caches, past.layers, strict=True):
                 stored = cache[: _first_own_slot(wave)].view(-1, wave.longest_prompt, *shape).transpose(1, 2)
                 stored[first : first + count, :, : ids.shape[1]] = torch.cat([layer.keys, layer.values], 1)
