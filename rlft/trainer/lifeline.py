@@ -1,5 +1,6 @@
 """End this process when another rank or the launcher is gone. A rank that waits on its GPU would never notice."""
 
+import math
 import os
 import threading
 import time
@@ -46,8 +47,8 @@ def lifeline(timeout: timedelta) -> Iterator[None]:
 
 
 def _watch(group: dist.ProcessGroup, launcher: int | None, left: threading.Event, failed: threading.Event) -> None:
-    healthy_at, problem = time.monotonic(), "another rank failed"
-    while time.monotonic() < healthy_at + GRACE_SECONDS:
+    deadline, problem = math.inf, "another rank failed"
+    while time.monotonic() < deadline:
         if launcher not in (None, os.getppid()):
             problem = "its launcher is gone"
             break
@@ -59,8 +60,8 @@ def _watch(group: dist.ProcessGroup, launcher: int | None, left: threading.Event
             break
         if counts[0] == group.size():
             return
-        if not counts[1]:
-            healthy_at = time.monotonic()
+        if counts[1]:  # only a failure starts the clock: a healthy process may be paused for any time
+            deadline = min(deadline, time.monotonic() + GRACE_SECONDS)
         left.wait(BEAT_SECONDS)
     if not left.is_set():
         say(f"Error: rank {group.rank()} stops, because {problem}. Go on with --resume_from_checkpoint auto.")

@@ -342,3 +342,12 @@ def test_ranks_do_not_outlive_a_killed_launcher(job, tmp_path):
             for rank in filter(is_alive, ranks):
                 rank.kill()
     assert len(ranks) == 2 and "its launcher is gone" in (tmp_path / "output.txt").read_text()
+
+
+def train_with_slow_beats(job):
+    lifeline.GRACE_SECONDS = lifeline.BEAT_SECONDS / 100
+    train(job)
+
+
+def test_a_pause_between_beats_is_no_failure(job, tmp_path):
+    assert "stops" not in run(2, tmp_path, train_with_slow_beats, job)
