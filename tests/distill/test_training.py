@@ -144,8 +144,9 @@ def test_long_teacher_prompts_do_not_switch_the_rope_of_other_rows(tmp_path):
     assert relative_error(together, alone) < 1e-5
 
 
+@pytest.mark.parametrize("dtype", ["float32", pytest.param("bfloat16", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("kind", ["gkd", "opsd", "grpo"])
-def test_the_held_out_divergence_falls(model_dir, teacher_dir, tmp_path, kind):
+def test_the_held_out_divergence_falls(model_dir, teacher_dir, tmp_path, kind, dtype):
     plain = [{"question": row["question"]} for row in LESSONS]
     hinted = [row | {"teacher_prompt": "a hint"} for row in plain]
     settings = {
@@ -155,7 +156,7 @@ def test_the_held_out_divergence_falls(model_dir, teacher_dir, tmp_path, kind):
     }[kind]
     learning = dict(max_steps=20, adam_epsilon=1e-8, learning_rate=3e-3, max_completion_length=4, stop_words=[])
     held_out = dict(split_dataset_ratio=0.25, num_generations_eval=8, save_steps=10, per_device_train_batch_size=16)
-    result = rlft.rlhf(**gkd(model_dir, tmp_path, **settings, **learning, **held_out))
+    result = rlft.rlhf(**gkd(model_dir, tmp_path, **settings, **learning, **held_out, torch_dtype=dtype))
     first, middle, last = (line["eval_divergence"] for line in read_log(result.folder) if "eval_runtime" in line)
     assert last < middle < first and last < 0.7 * first
     assert (result.folder / "best").resolve() == result.checkpoint.resolve()

@@ -17,56 +17,17 @@ import rlft
 from rlft.errors import RunError, UserError
 from rlft.rewards.model import RewardModel
 from rlft_cli.app import main, read_job
+from tests.stages.jobs import LINEAR, ROWS, losses, write
 from tests.tiny import make_tokenizer
 from tests.trainer.runs import read_log, relative_error, save_adapter
 
 ROOT = Path(__file__).parents[2]
-ROWS = [
-    {"query": f"q{'x' * (i % 3)}{i}", "response": "yes" + "!" * (i % 4), "rejected_response": "no", "margin": i / 8}
-    for i in range(8)
-]
-# A large epsilon makes AdamW's step proportional to the gradient, so rounding in tiny gradients stays tiny.
-LINEAR = {"adam_epsilon": 1.0, "learning_rate": 0.1, "weight_decay": 0, "max_grad_norm": 0}
 
 
 def command(*words):
     with pytest.raises(SystemExit) as stop:
         main([str(word) for word in words])
     return stop.value.code
-
-
-def write(path, rows):
-    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
-    return str(path)
-
-
-@pytest.fixture
-def options(model_dir, tmp_path):
-    data = write(tmp_path / "rows.jsonl", [row | {"label": i % 4 > 0} for i, row in enumerate(ROWS)])
-    return {
-        "model": model_dir,
-        "dataset": data,
-        "torch_dtype": "float32",
-        "tuner_type": "full",
-        "per_device_train_batch_size": 8,
-        "max_steps": 1,
-        "logging_steps": 1,
-        "lr_scheduler_type": "constant",
-        "report_to": "none",
-        "output_dir": str(tmp_path / "runs"),
-    }
-
-
-@pytest.fixture
-def train(options):
-    def train(method, **more):
-        return rlft.sft(**options | more) if method == "sft" else rlft.rlhf(rlhf_type=method, **options | more)
-
-    return train
-
-
-def losses(result):
-    return [line["loss"] for line in read_log(result.folder) if "loss" in line]
 
 
 def update(checkpoint, model_dir):

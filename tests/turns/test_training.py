@@ -1,6 +1,7 @@
 """The calculator recipe, from the options to the saved model."""
 
 from pathlib import Path
+from statistics import fmean
 
 import pytest
 import torch
@@ -30,7 +31,7 @@ def recipe(apprentice, tmp_path, monkeypatch):
     return options | tiny | {"report_to": "none", "output_dir": str(tmp_path / "run"), "add_version": False}
 
 
-def assert_learns(options):
+def assert_learns(options, summary=max, limit=1e-2 if torch.cuda.is_available() else 2e-4):
     """Held-out reward rises, and the engine agrees with the trainer on each turn of each trajectory."""
     gaps = []
     with trainer_for(options | {"learning_rate": 1e-3}) as trainer:
@@ -47,16 +48,23 @@ def assert_learns(options):
         trainer.update.compute_gradient = record
         trainer.train()
     first, last = trainer.evaluations[0], trainer.evaluations[-1]
-    worst = {turn: max(gap for own, gap in gaps if own == turn) for turn in dict(gaps)}
-    print(f"held-out reward {first.reward:.2f} -> {last.reward:.2f}, largest gap by turn {worst}")
+    by_turn = {turn: summary(gap for own, gap in gaps if own == turn) for turn in dict(gaps)}
+    print(f"held-out reward {first.reward:.2f} -> {last.reward:.2f}, {summary.__name__} gap by turn {by_turn}")
     assert 0.05 < first.reward < 0.5 and last.reward > 0.8
     assert last.metrics["eval_tools/call_frequency"] > 0.85 and last.metrics["eval_num_turns"] > 1.85
-    assert worst.keys() >= {1, 2} and max(worst.values()) < (1e-2 if torch.cuda.is_available() else 2e-4)
+    assert by_turn.keys() >= {1, 2} and max(by_turn.values()) < limit
     assert any("</s>t:" in line["completion"] for line in read_log(options["output_dir"], "completions.jsonl"))
+    return trainer
 
 
 def test_a_model_learns_to_use_the_calculator(recipe):
     assert_learns(recipe)
+
+
+@pytest.mark.gpu
+def test_it_learns_in_bfloat16_on_the_fused_decoder(recipe):
+    trainer = assert_learns(recipe | {"torch_dtype": "bfloat16"}, fmean, 0.03)
+    assert trainer.sampler.engine.decoder_type.__name__ == "FusedDecoder"
 
 
 @pytest.mark.vllm
