@@ -14,6 +14,7 @@ import torch
 import trl
 from peft import PeftModel
 from torch import nn
+from torch.nn.attention import sdpa_kernel
 from transformers import PrinterCallback
 from transformers.utils.logging import disable_progress_bar
 
@@ -25,6 +26,7 @@ from rlft.console import as_text, log_to_terminal
 from rlft.data.examples import UNTRAINED, Encoder, Examples, load_examples
 from rlft.data.template import Template
 from rlft.errors import RunError
+from rlft.model.attention import SDPA_KERNELS
 from rlft.model.loading import choose_dtype, find_device, load_config, load_model, load_tokenizer, stop_token_ids
 from rlft.model.lora import make_trainable
 from rlft.pipelines.prompting import context_length
@@ -79,7 +81,8 @@ def run(args: StageArguments) -> Result | None:
         reporter = stack.enter_context(Reporter(folder, job.schedule, world.is_main))
         trainer.add_callback(progress := StageRun(args, job.tokenizer, job.dtype, reporter, world))
         try:
-            trainer.train()
+            with sdpa_kernel(SDPA_KERNELS):
+                trainer.train()
         except torch.OutOfMemoryError:
             raise RunError("Out of GPU memory. Lower --per_device_train_batch_size or --max_length.") from None
     result = Result(folder, progress.path(job.schedule.total_steps), progress.evaluations)
