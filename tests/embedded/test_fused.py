@@ -1,9 +1,12 @@
 """The fused decoder against the plain path: on a GPU if there is one, and else in Triton's interpreter."""
 
 from types import SimpleNamespace
+from unittest.mock import patch
 
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 from torch.nn.functional import rms_norm, scaled_dot_product_attention, silu
 
 from rlft.rollout.embedded import EmbeddedEngine, sampler
@@ -15,7 +18,7 @@ from tests.tiny import SLIDING, make_model, make_tokenizer
 
 pytest.importorskip("triton")
 
-from rlft.rollout.embedded.fused import decoder
+from rlft.rollout.embedded.fused import cutoff, decoder
 from rlft.rollout.embedded.fused.attention import attend
 from rlft.rollout.embedded.fused.decoder import IDLE, FusedDecoder
 from rlft.rollout.embedded.fused.linear import add_and_norm, linear, swiglu
@@ -23,6 +26,7 @@ from rlft.rollout.embedded.fused.model import is_supported
 from rlft.rollout.embedded.fused.sampler import sample
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+TRUNCATED = dict(top_k=200, top_p=0.9)
 LLAMA3 = dict(rope_type="llama3", rope_theta=100.0, factor=4.0, low_freq_factor=1.0, high_freq_factor=4.0)
 VARIANTS = {
     "llama": dict(attention_bias=True, rope_parameters=dict(LLAMA3, original_max_position_embeddings=16)),
@@ -73,22 +77,52 @@ def test_attention_reads_the_shared_prompt_then_the_rows_own_slots(window):
     assert not out[2].any()
 
 
-@pytest.mark.parametrize("vocab", [260, 5000])
-def test_the_sampling_kernels_pick_what_the_plain_sampler_does(vocab):
-    logits, sampling = 3 * randn(12, vocab), Sampling(max_tokens=1, temperature=0.7)
+@pytest.mark.parametrize(
+    ("rows", "vocab", "options"),
+    [
+        (12, 260, {}),
+        (12, 5000, {}),
+        (3, 5000, TRUNCATED),
+        *(pytest.param(24, 151_936, options, marks=pytest.mark.gpu) for options in ({}, dict(top_k=50), TRUNCATED)),
+    ],
+)
+def test_the_sampling_kernels_pick_what_the_plain_sampler_does(rows, vocab, options):
+    logits, sampling = 3 * randn(rows, vocab), Sampling(max_tokens=1, temperature=0.7, **options)
     logits[:, :150] = logits[:, -3:] = -torch.inf
-    uniforms = sampler.draw_uniforms([0], 12)[0].to(DEVICE)
+    uniforms = sampler.draw_uniforms([0], rows)[0].to(DEVICE)
     tokens, logprobs = sample(logits, uniforms, sampling)
     torch.testing.assert_close((tokens, logprobs), sampler.sample(logits, uniforms, sampling), atol=1e-5, rtol=1e-5)
     for extreme in (0.0, 1 - 2**-24):
-        assert sample(logits[:1], torch.full_like(uniforms, extreme), sampling)[1].isfinite().all()
+        tokens, logprobs = sample(logits[:1], torch.full_like(uniforms, extreme), sampling)
+        assert sampler.truncate((logits[:1] / 0.7).softmax(-1), sampling)[0, tokens] > 0
+
+
+@given(
+    values=st.lists(st.floats(-20, 20, width=32) | st.just(-torch.inf), max_size=30),
+    top_k=st.sampled_from([0, 1, 3, 12, 1000]),
+    top_p=st.sampled_from([1.0, 0.93, 0.41, 1e-6]),
+    temperature=st.sampled_from([0.6, 30.0]),
+)
+def test_the_cutoff_keeps_what_a_sort_does(values, top_k, top_p, temperature):
+    row = [*values, 0.0, *values[::3], -0.0]  # with ties, in several chunks
+    logits = torch.tensor([row], device=DEVICE)
+    sampling = Sampling(max_tokens=1, temperature=temperature, top_k=top_k, top_p=top_p)
+    with patch.object(cutoff, "CHUNK", 16):
+        cutoffs = cutoff.find_cutoffs(logits, sampling)
+    probs = (logits.double() / temperature).softmax(-1)
+    kept = probs if cutoffs is None else probs.where(logits >= cutoffs, 0)
+    assert cutoffs is None or cutoffs.item() in row
+    # Logits next to zero can differ and yet have one probability, which is a tie for the plain sampler.
+    differs = (kept - sampler.truncate(probs, sampling)).abs() > 1e-12
+    assert ((logits[differs] - (0 if cutoffs is None else cutoffs)).abs() < 1e-12).all()
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
-def test_the_sampling_kernels_report_broken_logits():
-    logits = randn(2, 260)
-    logits[0, 5], logits[1] = torch.nan, torch.nan
-    tokens, logprobs = sample(logits, torch.full((2, 2), 0.5, device=DEVICE), Sampling(max_tokens=1))
+@pytest.mark.parametrize("options", [{}, TRUNCATED])
+def test_the_sampling_kernels_report_broken_logits(options):
+    logits = randn(3, 260)
+    logits[0, 5], logits[1], logits[2, 7] = torch.nan, torch.nan, torch.inf
+    tokens, logprobs = sample(logits, torch.full((3, 2), 0.5, device=DEVICE), Sampling(max_tokens=1, **options))
     assert logprobs.isnan().all()
     assert ((tokens >= 0) & (tokens < 260)).all()
 

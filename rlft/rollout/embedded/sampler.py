@@ -22,10 +22,6 @@ def block_size(vocab: int) -> int:
     return 1 << math.ceil(math.log2(vocab) / 2)
 
 
-def is_truncated(sampling: Sampling) -> bool:
-    return sampling.top_k > 0 or sampling.top_p < 1
-
-
 def sample(logits: Tensor, uniforms: Tensor, sampling: Sampling) -> tuple[Tensor, Tensor]:
     """Tokens [rows] and their untruncated log-probs [rows], from logits [rows, vocab] and uniforms [rows, 2].
 
@@ -38,7 +34,7 @@ def sample(logits: Tensor, uniforms: Tensor, sampling: Sampling) -> tuple[Tensor
     else:
         rows, vocab = logits.shape
         size = block_size(vocab)
-        blocks = pad(_truncate(logprobs.exp(), sampling), (0, -vocab % size)).view(rows, -1, size)
+        blocks = pad(truncate(logprobs.exp(), sampling), (0, -vocab % size)).view(rows, -1, size)
         block = _pick(blocks.sum(-1), uniforms[:, :1])
         tokens = block * size + _pick(blocks.take_along_dim(block[..., None], 1)[:, 0], uniforms[:, 1:])
     return tokens[:, 0], logprobs.gather(1, tokens)[:, 0]
@@ -50,9 +46,9 @@ def _pick(weights: Tensor, uniforms: Tensor) -> Tensor:
     return (sums > uniforms * sums.amax(-1, keepdim=True)).byte().argmax(-1, keepdim=True)
 
 
-def _truncate(probs: Tensor, sampling: Sampling) -> Tensor:
+def truncate(probs: Tensor, sampling: Sampling) -> Tensor:
     """Zero what top-k, and then top-p of the rest, remove. Tokens as likely as the last one kept stay too."""
-    if not is_truncated(sampling):
+    if sampling.top_k <= 0 and sampling.top_p >= 1:
         return probs
     top, _ = probs.topk(sampling.top_k) if 0 < sampling.top_k < probs.shape[-1] else probs.sort(descending=True)
     sums = top.cumsum(-1)
