@@ -15,6 +15,7 @@ from tests.turns.calculator import save_apprentice
 from tests.turns.helpers import job_options
 
 ROOT = Path(__file__).parents[2]
+ROUNDING = 1e-2 if torch.cuda.is_available() else 2e-4  # of a log-prob in float32
 
 
 @pytest.fixture(scope="session")
@@ -31,7 +32,7 @@ def recipe(apprentice, tmp_path, monkeypatch):
     return options | tiny | {"report_to": "none", "output_dir": str(tmp_path / "run"), "add_version": False}
 
 
-def assert_learns(options, summary=max, limit=1e-2 if torch.cuda.is_available() else 2e-4):
+def assert_learns(options, summary=max, limit=ROUNDING):
     """Held-out reward rises, and the engine agrees with the trainer on each turn of each trajectory."""
     gaps = []
     with trainer_for(options | {"learning_rate": 1e-3}) as trainer:
