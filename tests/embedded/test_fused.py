@@ -107,7 +107,7 @@ def test_the_cutoff_keeps_what_a_sort_does(values, top_k, top_p, temperature):
     row = [*values, 0.0, *values[::3], -0.0]  # with ties, in several chunks
     logits = torch.tensor([row], device=DEVICE)
     sampling = Sampling(max_tokens=1, temperature=temperature, top_k=top_k, top_p=top_p)
-    with patch.object(cutoff, "CHUNK", 16):
+    with patch.multiple(cutoff, CHUNK=16, SLICE=8):
         cutoffs = cutoff.find_cutoffs(logits, sampling)
     probs = (logits.double() / temperature).softmax(-1)
     kept = probs if cutoffs is None else probs.where(logits >= cutoffs, 0)

@@ -14,7 +14,7 @@ from torch import Tensor
 from rlft.rollout.embedded.fused.launch import await_inputs, overlap
 from rlft.rollout.engine import Sampling
 
-CHUNK = 4096
+CHUNK, SLICE = 4096, 512
 BITS = 4  # per round
 
 
@@ -40,6 +40,7 @@ def _search(
         _narrow[rows, chunks if done < rounds else 1](
             *(logits, peaks, floors, weights, keys, cutoffs, vocab, chunks, goal, scale, done),
             CHUNK=CHUNK,
+            SLICE=SLICE,
             CHUNKS=triton.next_power_of_2(chunks),
             BITS=BITS,
             **overlap(logits.device),
@@ -56,7 +57,7 @@ def _as_logit(key):
 @triton.jit(do_not_specialize=["done"])
 def _narrow(
     logits, peaks, floors, weights, keys, cutoffs, vocab, chunks, goal, scale, done,
-    CHUNK: tl.constexpr, CHUNKS: tl.constexpr, BITS: tl.constexpr, OVERLAP: tl.constexpr,
+    CHUNK: tl.constexpr, SLICE: tl.constexpr, CHUNKS: tl.constexpr, BITS: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     """Move the row's key up to the last round's highest edge that met the goal, and weigh one chunk from there."""
     EDGES: tl.constexpr = 2**BITS
@@ -81,12 +82,15 @@ def _narrow(
     else:
         above = tl.full((EDGES,), most, tl.float32)
         if most != least:  # soon most chunks have nothing between the edges, and need not be read
-            token = chunk * CHUNK + tl.arange(0, CHUNK)[None, :]
-            x = tl.load(logits + row * vocab + token, token < vocab, -float("inf"))
-            weight = 1.0 if peaks is None else tl.exp((x - tl.load(peaks + row)) * scale)
-            if floors is not None:
-                weight = tl.where(x < tl.load(floors + row), 0.0, weight)
-            edges = _as_logit(key + (edge << (32 - (done + 1) * BITS)))
-            above = tl.sum(tl.where(x >= edges[:, None], weight, 0.0), 1)
+            edges = _as_logit(key + (edge << (32 - (done + 1) * BITS)))[:, None]
+            sums = tl.zeros((EDGES, SLICE), tl.float32)
+            for first in tl.range(0, CHUNK, SLICE, loop_unroll_factor=2):  # a whole chunk would spill its registers
+                token = chunk * CHUNK + first + tl.arange(0, SLICE)[None, :]
+                x = tl.load(logits + row * vocab + token, token < vocab, -float("inf"))
+                weight = 1.0 if peaks is None else tl.exp((x - tl.load(peaks + row)) * scale)
+                if floors is not None:
+                    weight = tl.where(x < tl.load(floors + row), 0.0, weight)
+                sums = tl.where(x >= edges, sums + weight, sums)
+            above = tl.sum(sums, 1)
         tl.store(weights + (done * chunks + chunk) * EDGES + edge, above)
         tl.store(keys + done, key, chunk == 0)

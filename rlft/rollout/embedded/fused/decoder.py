@@ -69,26 +69,36 @@ class _FusedBatch:
         rotary = model.rotary(wave.longest_prompt + wave.sampling.max_tokens)
         self.step = partial(model.step, caches=caches, rotary=rotary)
         self.graphs: dict[int, Callable[[], None]] = {}
+        self._graph(size)()
 
     def advance(self, position: int) -> tuple[Tensor, Tensor]:
-        rows, size = self.rows, _batch_size(self.rows)
-        replay, burst = self._graph(size), []
+        size, burst = _batch_size(self.rows), []
+        replay = self._graph(size)
         for uniforms in self.uniforms[position : position + BURST]:
-            replay()
-            tokens, logprobs = sample(self.logits[:rows], uniforms, self.sampling)
-            burst.append((tokens, logprobs))
-            self.tokens[:rows] = tokens
-            self.layout[:rows, 0].add_(1).masked_fill_(self.is_stop[tokens], IDLE)
+            if burst:
+                replay()
+            burst.append(self._sample(uniforms))
+        tokens, logprobs = (torch.stack(column, 1).to("cpu", non_blocking=True) for column in zip(*burst, strict=True))
+        copied = torch.get_device_module(self.device).Event()
+        copied.record()
         if position + BURST < self.sampling.max_tokens:
             self._graph(_batch_size(size // 2))  # captured while the device is busy with this burst
-        tokens, logprobs = (torch.stack(column, 1) for column in zip(*burst, strict=True))
+            replay()  # the next burst's first step, which keeps the device busy while the host looks
+        copied.synchronize()
         return tokens, logprobs
 
     def keep(self, rows: Tensor) -> None:
-        rows, self.rows = rows.to(self.device), len(rows)
-        self.tokens[: self.rows], self.layout[: self.rows] = self.tokens[rows], self.layout[rows]
+        rows, self.rows = rows.to(self.device, non_blocking=True), len(rows)
+        for buffer in self.tokens, self.layout, self.logits:
+            buffer[: self.rows] = buffer[rows]
         self.layout[self.rows :, 0] = IDLE
         self.uniforms = self.uniforms[:, rows]
+
+    def _sample(self, uniforms: Tensor) -> tuple[Tensor, Tensor]:
+        tokens, logprobs = sample(self.logits[: self.rows], uniforms, self.sampling)
+        self.tokens[: self.rows] = tokens
+        self.layout[: self.rows, 0].add_(1).masked_fill_(self.is_stop[tokens], IDLE)
+        return tokens, logprobs
 
     def _graph(self, size: int) -> Callable[[], None]:
         """Capturing runs the next step early, which does no harm: a step only writes what it will write again."""
