@@ -128,8 +128,10 @@ def time_rlft(case: Case, model: str, sample: bool) -> dict[str, float]:
         with prepare(parse(RLHFArguments, options | case.rlft)) as job, grpo_trainer(job) as trainer:
             if not sample:
                 trainer.sampler.engine = Replay(case)
-            for _ in range(case.steps):
+            for step in range(case.steps):
                 trainer.train_step()
+                if step in (0, case.steps - 1):  # so that as many whole rollouts are timed as updates
+                    trainer.experience.settle()
                 meter.mark()
         last = json.loads((trainer.reporter.folder / "logging.jsonl").read_text().splitlines()[-1])
     return meter.result() | {name: last[name] for name in last if name.startswith(("time/", "rollout/", "loss"))}

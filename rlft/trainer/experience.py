@@ -39,7 +39,8 @@ class Experience:
     reporter: Reporter
     position: int = 0  # prompts drawn so far
     queue: list[Row] = field(default_factory=list)
-    _ahead: tuple[Future[Draw], int] | None = None  # with async_generate: the next draw, and its weights' step
+    # With async_generate: the draws from `position` on, each with the step of the weights that it started from.
+    _ahead: list[tuple[Future[Draw], int]] = field(default_factory=list)
 
     def take(self, step: int) -> list[Row]:
         """The rows of the optimizer step that follows `step` finished ones."""
@@ -59,16 +60,16 @@ class Experience:
             row.old_logprobs = known.get(row)
         self._score_old([row for row in waiting if row.old_logprobs is None])
 
-    def settle(self) -> None:
-        """Wait until nothing is sampled or scored in the background. A draw that a server lost is dropped."""
-        if self._ahead and (lost := self.sampler.world.together(partial(_finish, self._ahead[0]), alone=True)):
-            notice(f"{lost} Waiting for it, to send the weights and sample again.")
-            self._ahead = None
+    def settle(self, count: int | None = None) -> None:
+        """Wait until the draws in the background, or the first `count`, are scored. What a server lost is dropped."""
+        for draw, _ in self._ahead[:count]:
+            if lost := self.sampler.world.together(partial(_finish, draw), alone=True):
+                notice(f"{lost} Waiting for it, to send the weights and sample again.")
+                self._ahead.clear()
 
     def close(self) -> None:
-        """An engine cannot be closed while it samples. A resumed run samples this draw again."""
-        if self._ahead:
-            wait([self._ahead[0]])
+        """An engine cannot be closed while it samples. A resumed run samples these draws again."""
+        wait([draw for draw, _ in self._ahead])
 
     def rows_of(self, draw: Draw) -> list[Row]:
         rows = [self._row(draw, index) for index in range(len(draw.completions))]
@@ -83,7 +84,7 @@ class Experience:
         self.reporter.note({"sampled_share": is_sampled})
         if is_sampled:
             return self._roll_out(step)
-        prompts = self._next_prompts()
+        prompts = self._prompts_at(self.position)
         self.position += len(prompts)
         replies = [(p, torch.tensor(p.reply_ids)) for p in prompts for _ in range(self.args.grpo.num_generations)]
         rows = [Row(prompt.token_ids, ids, torch.ones_like(ids, dtype=torch.bool)) for prompt, ids in replies]
@@ -126,32 +127,40 @@ class Experience:
         return make_groups(draw, self.sampler.verdicts(draw), self.sampler.rewards), rows
 
     def _draw(self, step: int) -> Draw:
-        prompts, size, stream = (
-            self._next_prompts(),
-            self.args.grpo.num_generations,
-            f"{self.args.optimization.seed}/train",
-        )
+        batch, grpo, prompts = self.args.batch, self.args.grpo, self._prompts_at(self.position)
+        queued = len(self.queue) + batch.rollout_rows * grpo.num_iterations
+        looks_ahead = grpo.async_generate and step + queued // batch.step_rows < self.schedule.total_steps
+        # Colocated vLLM takes weights while it samples, so the next draw fills the steps of this one's long tail.
+        while looks_ahead and self.args.engine.mode == "colocate" and len(self._ahead) < 2:
+            self._start_draw(step)
+        with self.sampler.stopwatch.time("rollout"):
+            self.settle(1)
         if self._ahead:
-            with self.sampler.stopwatch.time("rollout"):
-                self.settle()
-        if self._ahead:
-            (own, sampled_at), self._ahead = self._ahead, None
+            own, started_at = self._ahead.pop(0)
             draw = self.sampler.gather(own.result(), prompts)
-            self.reporter.note({"rollout/staleness": step - sampled_at})
         else:
-            draw = self.sampler.draw(prompts, size, stream, self.position, step)
+            draw, started_at = self.sampler.draw(prompts, grpo.num_generations, self._stream, self.position, step), step
+        if grpo.async_generate:
+            self.reporter.note({"rollout/staleness": step - started_at})
         self.position += len(prompts)
-        batch = self.args.batch
-        queued = len(self.queue) + batch.rollout_rows * self.args.grpo.num_iterations
-        if self.args.grpo.async_generate and step + queued // batch.step_rows < self.schedule.total_steps:
+        if looks_ahead and not self._ahead:
             self.sampler.world.together(draw.own_verdicts, alone=True)  # rewards see one batch at a time
-            self.sampler.sync()
-            request = (self._next_prompts(), size, stream, self.position, step)
-            self._ahead = in_background(self.sampler.draw_own, *request), step
+            self._start_draw(step)
         return draw
 
-    def _next_prompts(self) -> list[Prompt]:
-        return [self.prompts[index] for index in self.schedule.prompt_indices(self.position)]
+    def _start_draw(self, step: int) -> None:
+        self.sampler.sync()
+        position = self.position + len(self._ahead) * self.args.batch.prompts_per_rollout
+        request = self._prompts_at(position), self.args.grpo.num_generations, self._stream, position, step
+        after = self._ahead[-1][0] if self._ahead else None
+        self._ahead.append((in_background(self.sampler.draw_own, *request, after), step))
+
+    @property
+    def _stream(self) -> str:
+        return f"{self.args.optimization.seed}/train"
+
+    def _prompts_at(self, position: int) -> list[Prompt]:
+        return [self.prompts[index] for index in self.schedule.prompt_indices(position)]
 
     def _row(self, draw: Draw, index: int) -> Row:
         completion = draw.completions[index]

@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import cache, partial
@@ -60,8 +61,19 @@ class Sampler:
                 self.world.together(self.engine.sync_weights)
             self.stale = False
 
-    def draw_own(self, prompts: Sequence[Prompt], group_size: int, stream: str, position: int, step: int) -> Draw:
-        """This rank's groups. A sample's seed follows from `stream` and its place in it, whoever samples it."""
+    def draw_own(
+        self,
+        prompts: Sequence[Prompt],
+        group_size: int,
+        stream: str,
+        position: int,
+        step: int,
+        after: Future[Draw] | None = None,
+    ) -> Draw:
+        """This rank's groups. A sample's seed follows from `stream` and its place in it, whoever samples it.
+
+        Rewards see one batch at a time, so they first finish the draw that this one comes `after`.
+        """
         places = self.world.share(range(len(prompts)))
         starts = [
             (prompts[place], sample_seed(f"{stream}/{position + place}/{member}"))
@@ -75,8 +87,10 @@ class Sampler:
             c.as_sample(prompt) if isinstance(c, Trajectory) else Sample(prompt, c.token_ids, text, c.finish_reason)
             for (prompt, _), c, text in zip(starts, completions, texts, strict=True)
         ]
-        judge = partial(self._judge, samples, step)
-        verdicts = cache(judge) if self.rewards.needs_main_thread else in_background(judge).result
+        if self.rewards.needs_main_thread:  # which asks for them in order
+            verdicts: Callable[[], list[Verdict]] = cache(partial(self._judge, samples, step))
+        else:
+            verdicts = in_background(self._judge, samples, step, after).result
         return Draw(own, group_size, completions, texts, verdicts)
 
     def gather(self, own: Draw, prompts: Sequence[Prompt]) -> Draw:
@@ -93,7 +107,9 @@ class Sampler:
             return [*self.turns.play(self.engine, self.sampling, starts, self.world.gather)]
         return self.engine.generate([Request(prompt.token_ids, seed) for prompt, seed in starts], self.sampling)
 
-    def _judge(self, samples: list[Sample], step: int) -> list[Verdict]:
+    def _judge(self, samples: list[Sample], step: int, after: Future[Draw] | None = None) -> list[Verdict]:
+        if after:
+            after.result().own_verdicts()
         scores = self.rewards.score(samples, step, self.total_steps)
         pairs = zip(scores, self.rewards.extras, strict=True)
         return [{"scores": own, "extras": extras, "metrics": self.rewards.metrics} for own, extras in pairs]

@@ -17,18 +17,21 @@ from rlft.model.weights import adapter_weights, linear_adapter_rank, policy_weig
 from rlft.rollout.engine import Completion, Request, Sampling
 from rlft.rollout.parking import parked
 from rlft.rollout.ranks import gather_json
-from rlft.rollout.stop_words import cut_at_stop_word
 from rlft.rollout.vllm import settings
+from rlft.rollout.vllm.decoder import Decoder
 from rlft.rollout.vllm.memory import memory_options
 
 
 class ColocatedEngine:
-    """With a sleep level, vLLM is awake only inside `generate`, and takes the policy's weights as it wakes."""
+    """With a sleep level, vLLM is awake only inside `generate`, and takes the policy's weights as it wakes.
+
+    Without one, and without tensor parallelism, threads may call `generate` and `sync_weights` while it samples.
+    """
 
     def __init__(
         self, args: RLHFArguments, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, max_length: int
     ) -> None:
-        self.args, self.model, self.tokenizer = args.engine, model, tokenizer
+        self.args, self.model = args.engine, model
         self.alone = args.batch.world_size == 1
         self.lora_rank = linear_adapter_rank(model) if self.args.vllm_enable_lora else 0
         if self.args.vllm_enable_lora and not self.lora_rank:
@@ -47,42 +50,36 @@ class ColocatedEngine:
             from vllm import LLM
 
             # vLLM relies on the stream that it started on, whichever thread calls it later.
-            self.stream = torch.cuda.Stream() if torch.cuda.is_available() else None
-            with torch.cuda.stream(self.stream):
+            stream = torch.cuda.Stream() if torch.cuda.is_available() else None
+            with torch.cuda.stream(stream):
                 self.llm = LLM(**options)
+            self.decoder = Decoder(self.llm.llm_engine, tokenizer, stream)
             if self.lora_rank:  # the trainer's base may be quantised
                 self.llm.collective_rpc("rlft_load", args=(policy_weights(model, merge=False), False))
             if self.sleep_level:
                 self.llm.sleep(self.sleep_level)
 
     def sync_weights(self) -> None:
-        self._stale = True
-        if not self.sleep_level:
+        if self.sleep_level:
+            self._stale = True
+        else:
             with _reported("take the weights"):
                 self.load_weights()
 
     def load_weights(self) -> None:
         tensors = self._weights()
         try:
-            self.llm.collective_rpc("rlft_load", args=(tensors, bool(self.lora_rank)))
+            with self.decoder.changing_weights():
+                self.llm.collective_rpc("rlft_load", args=(tensors, bool(self.lora_rank)))
         finally:
             deque(tensors, maxlen=0)  # reading a sharded model is collective, so a failed rank reads on
-        if not self.llm.reset_prefix_cache(reset_running_requests=True):
-            raise RuntimeError("its prefix cache could not be cleared.")
         self._stale = False
 
     def generate(self, requests: Sequence[Request], sampling: Sampling) -> list[Completion]:
         everyone, start = self._with_peers(requests)
-        with _reported("sample"), self.awake(), torch.cuda.stream(self.stream):
-            self.llm.collective_rpc("rlft_set_temperature", args=(sampling.temperature or 1.0,))
-            results = self.llm.generate(
-                [settings.prompt(request) for request in everyone],
-                [settings.sampling_params(request, sampling) for request in everyone],
-                lora_request=settings.adapter_request() if self.lora_rank else None,
-                use_tqdm=False,
-            )
-            completions = [settings.completion(result) for result in results[start : start + len(requests)]]
-        return [cut_at_stop_word(self.tokenizer, sampling.stop_words, completion) for completion in completions]
+        with _reported("sample"), self.awake():
+            adapter = settings.adapter_request() if self.lora_rank else None
+            return self.decoder.generate(everyone, sampling, adapter)[start : start + len(requests)]
 
     def close(self) -> None:
         if self.sleep_level:  # asleep, vLLM would release its memory a second time, and report a CUDA error
@@ -139,6 +136,7 @@ class ColocatedEngine:
                 "may need. Drop it, or lower --max_length or --max_completion_length."
             )
         rows = args.batch.rollout_rows * self.args.vllm_tensor_parallel_size // args.batch.world_size
+        rows *= 2 if args.grpo.async_generate else 1  # one rollout starts while the last one ends
         sized_by_us = torch.cuda.is_available() and self.args.vllm_gpu_memory_utilization is None
         return settings.engine_options(
             self.args,

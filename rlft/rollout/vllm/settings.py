@@ -77,6 +77,7 @@ def sampling_params(request: Request, sampling: Sampling) -> Any:
         logprobs=0,
         flat_logprobs=True,
         output_kind=RequestOutputKind.FINAL_ONLY,
+        skip_clone=True,  # it serves one request
     )
 
 

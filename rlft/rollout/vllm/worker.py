@@ -39,7 +39,7 @@ class Extension:
 
     @torch.no_grad()
     def rlft_load(self: Any, tensors: Iterable[tuple[str, Tensor]], adapter: bool) -> None:
-        """Take all of the model's weights, or an adapter. The caller clears the prefix cache."""
+        """Take all of the model's weights, or an adapter. The caller sees to the prefix cache."""
         if adapter:
             with TemporaryDirectory() as folder:  # the one way in that every release has
                 _save_adapter(dict(tensors), Path(folder))
