@@ -24,9 +24,9 @@ def with_lora(model, **options):
 
 
 @torch.no_grad()
-def decode(decoder_type, model, requests, sampling):
+def decode(decoder_type, model, requests, sampling, budget=2**32):
     """Sample with this decoder, whichever the engine would choose."""
-    return generate(decoder_type(Forward(model).merged()), requests, sampling, tokenizer=None, budget=2**32)
+    return generate(decoder_type(Forward(model).merged()), requests, sampling, tokenizer=None, budget=budget)
 
 
 @torch.no_grad()

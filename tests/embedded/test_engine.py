@@ -1,9 +1,12 @@
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from rlft.errors import RunError
 from rlft.rollout.embedded import EmbeddedEngine, wave
+from rlft.rollout.embedded.forward import Forward
 from rlft.rollout.embedded.stock import CachedDecoder, PlainDecoder
 from rlft.rollout.engine import Request, Sampling
 from tests.embedded.helpers import STOPS, decode, gaps, ids, make_requests, stock_logprobs, with_lora
@@ -88,6 +91,28 @@ def test_waves_follow_free_memory(monkeypatch, memory, most_rows):
     shapes = record_input_shapes(model)
     assert ids(engine.generate(requests, UNEVEN)) == ids(together)
     assert most_rows / 2 <= max(rows for rows, _ in shapes) <= most_rows
+
+
+class InLegs(CachedDecoder):
+    shortest_leg = 2
+
+    def memory(self, wave):
+        return wave.rows * wave.sampling.max_tokens
+
+
+@given(seed=st.integers(0, 99), budget=st.integers(8, 55), word_end=st.integers(2, 7))
+@torch.no_grad()
+def test_rows_without_room_for_their_whole_length_go_in_legs_and_sample_the_same(seed, budget, word_end):
+    model, requests = make_model(num_hidden_layers=1), make_requests(lengths=(1, 2), group=2, seed=seed)
+    free = decode(CachedDecoder, model, requests[:1], Sampling(max_tokens=word_end))[0].token_ids
+    words = (TOKENIZER.decode(free[-2:]) or "none",)
+    sampling = Sampling(max_tokens=14, stop_token_ids=STOPS[:15], stop_words=words)
+    whole = wave.generate(InLegs(Forward(model)), requests, sampling, TOKENIZER, budget=56)
+    shapes = record_input_shapes(model)
+    in_legs = wave.generate(InLegs(Forward(model)), requests, sampling, TOKENIZER, budget)
+    assert shapes[:2] == [(2, 2), (sum(len(tokens) > 1 for tokens in ids(whole)), 1)]  # all rows start together
+    assert [(c.token_ids, c.finish_reason) for c in in_legs] == [(c.token_ids, c.finish_reason) for c in whole]
+    assert gaps(model, requests, in_legs).max() < 1e-4
 
 
 def test_a_wave_that_runs_out_of_memory_is_split():

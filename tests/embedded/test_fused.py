@@ -12,6 +12,7 @@ from torch.nn.functional import rms_norm, scaled_dot_product_attention, silu
 from rlft.rollout.embedded import EmbeddedEngine, sampler
 from rlft.rollout.embedded.forward import Forward
 from rlft.rollout.embedded.stock import CachedDecoder
+from rlft.rollout.embedded.wave import Wave
 from rlft.rollout.engine import Sampling
 from tests.embedded.helpers import STOPS, decode, gaps, ids, make_requests, with_lora
 from tests.tiny import SLIDING, make_model, make_tokenizer
@@ -179,6 +180,18 @@ def test_graphs_of_every_size_sample_what_the_general_path_does(options):
     assert gaps(model, requests, completions).max() < 1e-3
     general = ids(decode(CachedDecoder, model, requests, sampling))
     assert sum(a != b for a, b in zip(ids(completions), general, strict=True)) <= 1  # rounding may move one
+
+
+@pytest.mark.gpu
+def test_legs_sample_what_one_wave_does(monkeypatch):
+    monkeypatch.setattr(FusedDecoder, "shortest_leg", 20)
+    model, requests = make_uneven_model("qwen3"), make_requests(lengths=(1, 9), group=8)
+    sampling = Sampling(max_tokens=120, stop_token_ids=STOPS[:4])
+    whole = decode(FusedDecoder, model, requests, sampling)
+    budget = FusedDecoder(Forward(model)).memory(Wave.of(requests, sampling, 0)) - 1
+    in_legs = decode(FusedDecoder, model, requests, sampling, budget)
+    assert gaps(model, requests, in_legs).max() < 1e-3
+    assert sum(a != b for a, b in zip(ids(in_legs), ids(whole), strict=True)) <= 1  # rounding may move one
 
 
 @pytest.mark.gpu

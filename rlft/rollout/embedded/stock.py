@@ -17,6 +17,8 @@ from rlft.rollout.embedded.wave import Batch, Wave
 class CachedDecoder:
     """One left-padded prefill of the distinct prompts, then a token per call on the model's own cache."""
 
+    shortest_leg = sys.maxsize  # reading long rows in one pass would take more memory than it frees
+
     def __init__(self, forward: Forward) -> None:
         self.forward = forward
 
@@ -78,6 +80,8 @@ class _CachedBatch:
 
 class PlainDecoder:
     """No cache and no padding: every token reads its whole row again. The reference, and the last resort."""
+
+    shortest_leg = sys.maxsize  # it reserves nothing
 
     def __init__(self, forward: Forward) -> None:
         self.forward = forward

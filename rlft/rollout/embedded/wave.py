@@ -1,8 +1,9 @@
 """The sampling loop that every decoder shares: requests go in waves, and finished rows leave their wave."""
 
 from bisect import bisect_right
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Protocol
 
 import numpy as np
@@ -28,12 +29,13 @@ class Wave:
     prompt_of_row: list[int]
     seeds: list[int]
     sampling: Sampling
+    sampled: int  # how many ids at each prompt's end come from earlier legs
 
     @classmethod
-    def of(cls, requests: Sequence[Request], sampling: Sampling) -> "Wave":
+    def of(cls, requests: Sequence[Request], sampling: Sampling, sampled: int) -> "Wave":
         index: dict[tuple[int, ...], int] = {}
         prompt_of_row = [index.setdefault(request.prompt_ids, len(index)) for request in requests]
-        return cls(list(index), prompt_of_row, [request.seed for request in requests], sampling)
+        return cls(list(index), prompt_of_row, [request.seed for request in requests], sampling, sampled)
 
     @property
     def rows(self) -> int:
@@ -44,7 +46,10 @@ class Wave:
         return max(map(len, self.prompts))
 
     def uniforms(self, device: torch.device) -> Tensor:
-        return draw_uniforms(self.seeds, self.sampling.max_tokens).to(device)
+        return draw_uniforms(self.seeds, self.sampled + self.sampling.max_tokens)[:, self.sampled :].to(device)
+
+
+WaveOf = Callable[[Sequence[Request]], Wave]
 
 
 class Batch(Protocol):
@@ -60,6 +65,8 @@ class Batch(Protocol):
 class Decoder(Protocol):
     """One way to run the model. It lives for one `generate` call."""
 
+    shortest_leg: int  # the fewest tokens after which it pays to read unfinished rows again; see `generate`
+
     def memory(self, wave: Wave) -> int:
         """The most bytes that this wave should need."""
 
@@ -68,14 +75,41 @@ class Decoder(Protocol):
 
 
 def generate(
-    decoder: Decoder, requests: Sequence[Request], sampling: Sampling, tokenizer: PreTrainedTokenizerBase, budget: int
+    decoder: Decoder,
+    requests: Sequence[Request],
+    sampling: Sampling,
+    tokenizer: PreTrainedTokenizerBase,
+    budget: int,
+    sampled: int = 0,
 ) -> list[Completion]:
-    """Sample every request, in waves that each fit into `budget` bytes. A wave that does not after all is halved."""
+    """Sample every request within `budget` bytes. The last `sampled` ids of each prompt begin its completion.
+
+    Most rows end long before `max_tokens`. So where there is no room for all of that, the rows first go a shorter leg
+    together, and the unfinished ones are then read again as prompts. A leg at least doubles a row, to bound that work.
+    """
+    leg = max([decoder.shortest_leg, *(len(request.prompt_ids) for request in requests)])
+    wave_of = partial(Wave.of, sampling=sampling, sampled=sampled)
+    if not requests or 2 * leg > sampling.max_tokens or decoder.memory(wave_of(requests[:MAX_ROWS])) <= budget:
+        return _in_waves(decoder, requests, wave_of, tokenizer, budget)
+    first, rest = (replace(sampling, max_tokens=count) for count in (leg, sampling.max_tokens - leg))
+    completions = _in_waves(decoder, requests, partial(wave_of, sampling=first), tokenizer, budget)
+    heads = {i: head for i, head in enumerate(completions) if head.finish_reason == "length"}
+    going = [replace(requests[i], prompt_ids=(*requests[i].prompt_ids, *head.token_ids)) for i, head in heads.items()]
+    tails = generate(decoder, going, rest, tokenizer, budget, sampled + leg)
+    for (i, head), tail in zip(heads.items(), tails, strict=True):
+        completions[i] = Completion(head.token_ids + tail.token_ids, head.logprobs + tail.logprobs, tail.finish_reason)
+    return completions
+
+
+def _in_waves(
+    decoder: Decoder, requests: Sequence[Request], wave_of: WaveOf, tokenizer: PreTrainedTokenizerBase, budget: int
+) -> list[Completion]:
+    """Each wave should fit into `budget` bytes. One that does not after all is halved."""
     waiting = sorted(range(len(requests)), key=lambda i: len(requests[i].prompt_ids))  # less padding
     completions: dict[int, Completion] = {}
     while len(completions) < len(requests):
         chosen = waiting[len(completions) : len(completions) + MAX_ROWS]
-        wave = _largest_wave(decoder, [requests[i] for i in chosen], sampling, budget)
+        wave = _largest_wave(decoder, [requests[i] for i in chosen], wave_of, budget)
         try:
             completions.update(zip(chosen, _decode(decoder.start(wave), wave, tokenizer), strict=False))
         except torch.OutOfMemoryError as error:
@@ -85,11 +119,10 @@ def generate(
     return [completions[i] for i in range(len(requests))]
 
 
-def _largest_wave(decoder: Decoder, requests: list[Request], sampling: Sampling, budget: int) -> Wave:
+def _largest_wave(decoder: Decoder, requests: list[Request], wave_of: WaveOf, budget: int) -> Wave:
     """The leading requests that fit, and at least one."""
     counts = range(1, len(requests) + 1)
-    count = bisect_right(counts, budget, lo=1, key=lambda n: decoder.memory(Wave.of(requests[:n], sampling)))
-    return Wave.of(requests[:count], sampling)
+    return wave_of(requests[: bisect_right(counts, budget, lo=1, key=lambda n: decoder.memory(wave_of(requests[:n])))])
 
 
 def _decode(batch: Batch, wave: Wave, tokenizer: PreTrainedTokenizerBase) -> list[Completion]:
@@ -106,8 +139,10 @@ def _decode(batch: Batch, wave: Wave, tokenizer: PreTrainedTokenizerBase) -> lis
         is_stop = np.isin(new_tokens, stop_ids)
         ends[rows] = np.where(is_stop.any(1), start + is_stop.argmax(1) + 1, UNFINISHED)
         for row in rows if sampling.stop_words else ():
-            sampled = tokens[row, : min(position, ends[row])].tolist()
-            ends[row] = stop_word_end(tokenizer, sampling.stop_words, sampled, checked=start) or ends[row]
+            prompt = wave.prompts[wave.prompt_of_row[row]]
+            reply = [*prompt[len(prompt) - wave.sampled :], *tokens[row, : min(position, ends[row])].tolist()]
+            if end := stop_word_end(tokenizer, sampling.stop_words, reply, checked=wave.sampled + start):
+                ends[row] = end - wave.sampled
         (going,) = np.nonzero(ends[rows] == UNFINISHED)
         if 0 < len(going) < len(rows):
             batch.keep(torch.from_numpy(going))

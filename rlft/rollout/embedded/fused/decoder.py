@@ -24,6 +24,8 @@ IDLE = -(2**30)  # a position that stays negative however often it is advanced
 class FusedDecoder:
     """Prompts go through the model's own forward, and every later token through `FusedModel`."""
 
+    shortest_leg = 512
+
     def __init__(self, forward: Forward) -> None:
         self.forward, self.model = forward, FusedModel(forward)
 
@@ -50,11 +52,15 @@ class FusedDecoder:
             for cache, layer in zip(caches, past.layers, strict=True):
                 stored = cache[: _first_own_slot(wave)].view(-1, wave.longest_prompt, *shape).transpose(1, 2)
                 stored[first : first + count, :, : ids.shape[1]] = torch.cat([layer.keys, layer.values], 1)
+            del past  # before the next pass makes its own
         return caches
 
 
 class _FusedBatch:
-    """Unfinished rows come first in every buffer. Each starts by reading its prompt's last token into its own slots."""
+    """Unfinished rows come first in every buffer. Each starts by reading its prompt's last token into its own slots.
+
+    Between two calls, `logits` holds each row's next distribution, or the device is at work on it.
+    """
 
     def __init__(self, model: FusedModel, wave: Wave, caches: list[Tensor]) -> None:
         self.device, self.sampling, self.rows = caches[0].device, wave.sampling, wave.rows
@@ -72,11 +78,10 @@ class _FusedBatch:
         self._graph(size)()
 
     def advance(self, position: int) -> tuple[Tensor, Tensor]:
-        size, burst = _batch_size(self.rows), []
-        replay = self._graph(size)
-        for uniforms in self.uniforms[position : position + BURST]:
-            if burst:
-                replay()
+        size = _batch_size(self.rows)
+        replay, burst = self._graph(size), [self._sample(self.uniforms[position])]
+        for uniforms in self.uniforms[position + 1 : position + BURST]:
+            replay()
             burst.append(self._sample(uniforms))
         tokens, logprobs = (torch.stack(column, 1).to("cpu", non_blocking=True) for column in zip(*burst, strict=True))
         copied = torch.get_device_module(self.device).Event()
