@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from rlft.arguments.batch import BatchPlan
 from rlft.arguments.fields import Group, option, options_of
@@ -11,9 +11,13 @@ from rlft.arguments.parsing import to_dict
 from rlft.arguments.saved import Saved, checkpoints_in
 from rlft.errors import UserError
 
+if TYPE_CHECKING:
+    from rlft.arguments.rlhf import RLHFArguments
+    from rlft.arguments.stages import StageArguments
+
 # With another value, the saved weights, rollout, reference or random streams would mean something else.
 FIXED = """
-    rlhf_type model model_revision adapters quant_method quant_bits bnb_4bit_quant_type tuner_type lora_rank lora_alpha
+    model model_revision adapters quant_method quant_bits bnb_4bit_quant_type tuner_type lora_rank lora_alpha
     use_rslora target_modules seed num_generations num_iterations temperature ref_model ref_adapters sync_ref_model
     kl_in_reward teacher_model teacher_model_revision teacher_adapters teacher_kl_coef
 """.split()  # noqa: SIM905
@@ -72,21 +76,39 @@ def describe_change(name: str, old: Any, new: Any) -> str:
     return f"--{name} is {new!r:.200}, and was {old!r:.200}"
 
 
-def conflicts(saved: Saved, job: Group, shape: dict[str, int]) -> Iterator[str]:
+def resume_problems(job: "RLHFArguments | StageArguments") -> Iterator[str]:
+    try:
+        if saved := job.resume_source():
+            yield from _conflicts(saved, job, job.step_shape)
+    except UserError as error:
+        yield str(error)
+
+
+def _conflicts(saved: Saved, job: Group, shape: dict[str, int]) -> Iterator[str]:
+    was, method = (options.get("rlhf_type", "sft") for options in (saved.options, to_dict(job)))
+    if was != method:
+        yield (
+            f"{saved.path} was trained by {was}, so {method} cannot resume it. "
+            "To start from its weights, give it as --model, with another --output_dir."
+        )
+        return
     changed = changes(saved, job)
     for name, (old, new) in changed.items():
         if _is_conflict(name, old, new):
             yield f"{describe_change(name, old, new)} in {saved.path}. It cannot change when resuming."
     if not fits(saved, shape):
         flags = "; ".join(describe_change(name, *changed[name]) for name in BATCH if name in changed)
+        rollout = saved.batch.get("rollout_rows")
         yield (
-            f"{saved.path} takes steps of {saved.batch.get('step_rows')} completions from rollouts of "
-            f"{saved.batch.get('rollout_rows')}, and the batch cannot change when resuming: "
-            f"{flags or '--batch_devices differs'}."
+            f"{saved.path} takes steps of {saved.batch.get('step_rows')} "
+            f"{f'completions from rollouts of {rollout}' if rollout else 'rows'}, and the batch cannot change when "
+            f"resuming: {flags or ('--batch_devices differs' if rollout else 'the number of processes differs')}."
         )
 
 
-def resume_notices(saved: Saved, job: Group) -> Iterator[str]:
+def resume_notices(job: "RLHFArguments | StageArguments") -> Iterator[str]:
+    if not (saved := job.resume_source()):
+        return
     for name, (old, new) in changes(saved, job).items():
         if name not in (*BATCH, "dry_run"):
             yield f"{describe_change(name, old, new)} in the checkpoint. The new value applies."

@@ -19,7 +19,7 @@ from rlft.arguments.objective import ObjectiveArguments
 from rlft.arguments.optimization import OptimizationArguments, PerformanceArguments
 from rlft.arguments.output import EvaluationArguments, OutputArguments
 from rlft.arguments.parsing import refuse
-from rlft.arguments.resuming import CheckpointArguments, conflicts, fits, resume_notices, step_shape
+from rlft.arguments.resuming import CheckpointArguments, fits, resume_notices, resume_problems, step_shape
 from rlft.arguments.reward import RewardArguments
 from rlft.arguments.saved import Saved
 from rlft.arguments.turns import TurnArguments
@@ -144,7 +144,7 @@ class RLHFArguments(Group):
             yield from _loss_type_problems(self.objective.loss_type)
         yield from method_problems(self)
         yield from batch_problems(self._plan, self.grpo)
-        yield from self._resume_problems()
+        yield from resume_problems(self)
         if self.grpo.async_generate:
             yield from self.engine.async_problems()
         if self.grpo.async_generate and self.turns.enabled:
@@ -158,16 +158,8 @@ class RLHFArguments(Group):
         elif self.performance.use_liger_kernel:
             yield from version_problems("liger-kernel")
 
-    def _resume_problems(self) -> Iterator[str]:
-        try:
-            if saved := self.resume_source():
-                yield from conflicts(saved, self, self.step_shape)
-        except UserError as error:
-            yield str(error)
-
     def notices(self) -> Iterator[str]:
-        if saved := self.resume_source():
-            yield from resume_notices(saved, self)
+        yield from resume_notices(self)
         yield from idle_notices(self)
         if not self.needs_reference and (self.grpo.ref_model or self.grpo.ref_adapters or self.grpo.sync_ref_model):
             yield "--ref_model, --ref_adapters and --sync_ref_model have no effect here: they need --beta above 0."

@@ -12,12 +12,14 @@ from rlft.arguments.idle import idle_notices
 from rlft.arguments.model import ModelArguments, TunerArguments
 from rlft.arguments.optimization import OptimizationArguments
 from rlft.arguments.output import EvaluationArguments, OutputArguments
-from rlft.arguments.resuming import CheckpointArguments
+from rlft.arguments.resuming import CheckpointArguments, resume_notices, resume_problems
 from rlft.arguments.rlhf import RLHF_TYPES, RLHFArguments
+from rlft.arguments.saved import Saved
 from rlft.arguments.versions import version_problems
+from rlft.arguments.world import world_size
 
 # Options of GRPO that would not change what a stage learns.
-_HARMLESS = ("use_liger_kernel", "padding_free", "save_only_model")
+_HARMLESS = ("use_liger_kernel", "padding_free")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,7 +44,7 @@ class StageOptimization(OptimizationArguments):
     gradient_checkpointing: bool = option(True, "Recompute activations to save memory.")
 
 
-# In these three, a ClassVar takes an inherited option away.
+# In these two, a ClassVar takes an inherited option away.
 @dataclass(frozen=True, kw_only=True)
 class StageEvaluation(EvaluationArguments):
     """Evaluation"""
@@ -61,14 +63,6 @@ class StageOutput(OutputArguments):
 
 
 @dataclass(frozen=True, kw_only=True)
-class StageCheckpoints(CheckpointArguments):
-    """Output"""
-
-    resume_from_checkpoint: ClassVar[None] = None  # type: ignore[misc]
-    save_only_model: ClassVar[bool] = True  # type: ignore[misc]
-
-
-@dataclass(frozen=True, kw_only=True)
 class StageArguments(Group):
     """What all stages share."""
 
@@ -82,7 +76,7 @@ class StageArguments(Group):
     distributed: RankArguments
     evaluation: StageEvaluation
     output: StageOutput
-    checkpoint: StageCheckpoints
+    checkpoint: CheckpointArguments
 
     dry_run: bool = option(False, "Check the data and show the first row as it is trained, then stop.")
     ignore_args_error: bool = option(False, "Give a notice for an unknown option, instead of an error.")
@@ -106,6 +100,18 @@ class StageArguments(Group):
                 refusals.append(f"--{name} is not available for {cls.method}. It is an option of {owner}.")
         return notices, refusals, others
 
+    @property
+    def step_rows(self) -> int:
+        sizes = self.optimization
+        return (sizes.per_device_train_batch_size or 1) * sizes.gradient_accumulation_steps * world_size()
+
+    @property
+    def step_shape(self) -> dict[str, int]:
+        return {"step_rows": self.step_rows}
+
+    def resume_source(self) -> Saved | None:
+        return self.checkpoint.source(str(self.output.output_dir))
+
     def resolved(self) -> Self:
         rows = self.optimization.per_device_train_batch_size or self.smallest_batch
         evaluation = self.evaluation.beside(self.output)
@@ -120,9 +126,11 @@ class StageArguments(Group):
         if not self.data.dataset:
             yield "--dataset is required: a file, a folder or a hub id with the rows to learn from."
         yield from self.tuner.problems_with(self.model)
+        yield from resume_problems(self)
         yield from version_problems("trl")
 
     def notices(self) -> Iterator[str]:
+        yield from resume_notices(self)
         yield from idle_notices(self)
 
 
@@ -171,7 +179,7 @@ class KTOArguments(StageArguments):
     def notices(self) -> Iterator[str]:
         yield from super().notices()
         if not self.data.dataset_shuffle:
-            yield "kto shuffles its training rows once, by --seed, even with --dataset_shuffle false."
+            yield "kto shuffles its training rows once, by --data_seed, even with --dataset_shuffle false."
 
 
 @dataclass(frozen=True, kw_only=True)

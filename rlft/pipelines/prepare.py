@@ -1,6 +1,5 @@
 """The cheap part of a training job: everything that can fail before the weights are loaded."""
 
-import hashlib
 import logging
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
@@ -10,10 +9,8 @@ import torch
 from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
 from rlft.arguments.distillation import teacher_prompt_problems
-from rlft.arguments.fields import options_of
 from rlft.arguments.model import ModelArguments
 from rlft.arguments.parsing import refuse
-from rlft.arguments.resuming import changes, describe_change
 from rlft.arguments.rlhf import RLHFArguments, check_loss_type
 from rlft.arguments.saved import Saved
 from rlft.data import PromptSet, load_prompts
@@ -21,6 +18,7 @@ from rlft.data.teaching import Replies, load_taught_prompts
 from rlft.errors import UserError
 from rlft.model.loading import find_device, load_config, load_tokenizer, stop_token_ids
 from rlft.pipelines.prompting import context_length, room_for_prompt
+from rlft.pipelines.sameness import check_source, digest_of, even_sample
 from rlft.plugins import load_plugins
 from rlft.rewards import Rewards
 from rlft.trainer.dashboards import check_dashboards
@@ -66,7 +64,7 @@ def prepare(args: RLHFArguments) -> Iterator[Prepared]:
     _check_vocabulary(prompts, config)
     digest, source = _digest(prompts, schedule), args.resume_source()
     if source:
-        _check_source(source, schedule, digest)
+        check_source(source, schedule, digest)
     with closing(Rewards(args, tokenizer, device)) as rewards, _turns(args, prompts, limit) as turns:
         for part in filter(None, (prompts, held_out)):
             rewards.check(part)
@@ -135,29 +133,9 @@ def _check_vocabulary(prompts: PromptSet, config: PreTrainedConfig) -> None:
 
 
 def _digest(prompts: PromptSet, schedule: Schedule) -> str:
-    """Of their number, the first batch and an even sample, because tokenising a million would take minutes."""
-    indices = [*schedule.prompt_indices(0), *range(0, len(prompts), -(-len(prompts) // 64))]
-    return hashlib.sha256(repr([len(prompts), *(list(prompts[i].token_ids) for i in indices)]).encode()).hexdigest()
-
-
-def _check_source(source: Saved, schedule: Schedule, digest: str) -> None:
-    args = schedule.args
-    if source.step > schedule.total_steps:
-        raise UserError(
-            f"{source.path} is past the end of this run of {schedule.total_steps} steps. "
-            "Raise --max_steps or --num_train_epochs."
-        )
-    if digest == source.prompts:
-        return
-    flags = [
-        describe_change(name, *both)
-        for name, both in changes(source, args).items()
-        if name in options_of(type(args.data))
-    ]
-    if flags:
-        raise UserError(f"The prompts are not those of {source.path}, and cannot change: {'; '.join(flags)}.")
-    # Taking a bad row out must not cost the run.
-    logger.warning("The data has changed since the checkpoint, so this epoch may repeat or miss some prompts.")
+    """Of their number, the first batch and an even sample."""
+    indices = [*schedule.prompt_indices(0), *even_sample(len(prompts))]
+    return digest_of([len(prompts), *(list(prompts[i].token_ids) for i in indices)])
 
 
 def _max_prompt_length(args: RLHFArguments, config: PreTrainedConfig) -> int:

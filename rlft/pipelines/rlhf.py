@@ -24,6 +24,7 @@ from rlft.model.policy import Policy
 from rlft.model.sharding import reshard, shard, staging_device
 from rlft.pipelines.prepare import Prepared, prepare
 from rlft.pipelines.prompting import sampling_of
+from rlft.pipelines.sameness import check_ranks
 from rlft.rollout.engine import Engine
 from rlft.rollout.factory import check_engine, make_engine
 from rlft.trainer.checkpoint import Checkpoints
@@ -67,12 +68,8 @@ def run(args: RLHFArguments | StageArguments) -> Any:
 
             dry_run.run(job)
             return None
-        return METHODS[args.rlhf_type](job)
-
-
-def run_grpo(job: Prepared) -> Result:
-    with grpo_trainer(job) as trainer:
-        trainer.train()
+        with grpo_trainer(job) as trainer:
+            trainer.train()
     folder = trainer.reporter.folder
     result = Result(folder, trainer.checkpoints.path(trainer.step), trainer.evaluations)
     if trainer.reporter.is_main:
@@ -80,15 +77,12 @@ def run_grpo(job: Prepared) -> Result:
     return result
 
 
-METHODS = {"grpo": run_grpo, "gkd": run_grpo}
-
-
 @contextmanager
 def grpo_trainer(job: Prepared) -> Iterator[Trainer]:
     args = job.args
     max_length = check_engine(args, job.config, [job.prompts, job.held_out], job.max_prompt_length)
     with World.join(job.device, args.layout, args.distributed.ddp_timeout) as world, ExitStack() as stack:
-        _check_same_job(job, world)
+        check_ranks(world, job.digest, job.source)
         folder = Path(world.on_main(lambda: str(stack.enter_context(claimed_folder(args, job.source)))))
         model, reference = _load_models(args, world)
         policy = _policy(model, TRAINED, args, world)
@@ -111,15 +105,6 @@ def grpo_trainer(job: Prepared) -> Iterator[Trainer]:
         checkpoints.start_from(trainer.progress())
         with closing(experience), reporter:
             yield trainer
-
-
-def _check_same_job(job: Prepared, world: World) -> None:
-    facts = {"--dataset": job.digest, "--resume_from_checkpoint": job.source and job.source.step}
-    if differing := [flag for flag, fact in facts.items() if len(set(world.gather([fact]))) > 1]:
-        raise UserError(
-            f"The ranks find different things under {' and '.join(differing)}. "
-            "Every machine needs the same data and, to resume, the same run folder."
-        )
 
 
 def _load_models(args: RLHFArguments, world: World) -> tuple[nn.Module, Reference | None]:

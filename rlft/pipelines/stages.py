@@ -14,25 +14,25 @@ import torch
 import trl
 from peft import PeftModel
 from torch import nn
-from torch.nn.attention import sdpa_kernel
 from transformers import PrinterCallback
 from transformers.utils.logging import disable_progress_bar
 
 from rlft.arguments.checkpoint import serving_template
 from rlft.arguments.distributed import Layout
+from rlft.arguments.saved import Saved
 from rlft.arguments.stages import DPOArguments, KTOArguments, RMArguments, StageArguments
 from rlft.arguments.world import world_size
 from rlft.console import as_text, log_to_terminal
 from rlft.data.examples import UNTRAINED, Encoder, Examples, load_examples
 from rlft.data.template import Template
-from rlft.errors import RunError
-from rlft.model.attention import SDPA_KERNELS
 from rlft.model.loading import choose_dtype, find_device, load_config, load_model, load_tokenizer, stop_token_ids
 from rlft.model.lora import make_trainable
 from rlft.pipelines.prompting import context_length
+from rlft.pipelines.sameness import check_ranks, check_source, digest_of, even_sample
 from rlft.trainer.dashboards import check_dashboards
 from rlft.trainer.reporter import Reporter
-from rlft.trainer.run_folder import claimed_folder, write_args
+from rlft.trainer.run_folder import claimed_folder
+from rlft.trainer.stage_checkpoints import StageCheckpoints, StageOptimizer
 from rlft.trainer.stage_run import StageRun, StageSchedule
 from rlft.trainer.world import World
 
@@ -63,6 +63,8 @@ class _Job:
     max_length: int
     parts: dict[str, Examples]  # "train", and "eval" if rows are held out
     schedule: StageSchedule
+    digest: str  # of the training rows, in their order
+    source: Saved | None  # the checkpoint to resume from
 
 
 def run(args: StageArguments) -> Result | None:
@@ -74,18 +76,20 @@ def run(args: StageArguments) -> Result | None:
         print(as_text(_first_row(job)))
         return None
     with World.join(job.device, Layout(), args.distributed.ddp_timeout) as world, ExitStack() as stack:
-        folder = Path(world.on_main(lambda: str(stack.enter_context(claimed_folder(args, None)))))
+        check_ranks(world, job.digest, job.source)
+        folder = Path(world.on_main(lambda: str(stack.enter_context(claimed_folder(args, job.source)))))
         logger.info("Folder:  %s", folder)
-        trainer = _trainer(job, world.together(lambda: _load(job)), folder)
-        world.on_main(lambda: write_args(folder, args))
-        reporter = stack.enter_context(Reporter(folder, job.schedule, world.is_main))
-        trainer.add_callback(progress := StageRun(args, job.tokenizer, job.dtype, reporter, world))
-        try:
-            with sdpa_kernel(SDPA_KERNELS):
-                trainer.train()
-        except torch.OutOfMemoryError:
-            raise RunError("Out of GPU memory. Lower --per_device_train_batch_size or --max_length.") from None
-    result = Result(folder, progress.path(job.schedule.total_steps), progress.evaluations)
+        model = world.together(lambda: _load(job))
+        trainer = _trainer(job, model, folder)
+        optimizer = StageOptimizer(trainer, world)
+        checkpoints = StageCheckpoints(folder, args, job.digest, model, job.tokenizer, optimizer, dtype=job.dtype)
+        stage = StageRun(trainer, Reporter(folder, job.schedule, world.is_main), checkpoints)
+        if job.source:
+            stage.resume(job.source)
+        checkpoints.start_from(stage.progress())
+        with stage.reporter:
+            stage.train()
+    result = Result(folder, checkpoints.path(stage.step), {each.step: each.metrics for each in stage.evaluations})
     if world.is_main:
         print(as_text(f"Model saved in {result.checkpoint}"))
     return result
@@ -100,11 +104,13 @@ def _prepare(args: StageArguments) -> _Job:
     train, held_out = load_examples(args.data, encoder, getattr(encoder, args.method))
     if args.method == "rm":  # whoever loads the result then renders a conversation as it was in training
         tokenizer.chat_template = serving_template(tokenizer, args.data)
-    sizes = args.optimization
-    step_rows = (sizes.per_device_train_batch_size or 1) * sizes.gradient_accumulation_steps * world_size()
-    parts = {"train": train} | ({"eval": held_out} if held_out else {})
-    schedule = StageSchedule(args, len(train), step_rows)
-    return _Job(args, device, choose_dtype(args.model, config, device), tokenizer, limit, parts, schedule)
+    parts, schedule = {"train": train} | ({"eval": held_out} if held_out else {}), StageSchedule(args, len(train))
+    order = args.data.data_seed, args.data.dataset_shuffle
+    digest = digest_of([len(train), order, *(train[index] for index in even_sample(len(train)))])
+    if source := args.resume_source():
+        check_source(source, schedule, digest)
+    dtype = choose_dtype(args.model, config, device)
+    return _Job(args, device, dtype, tokenizer, limit, parts, schedule, digest, source)
 
 
 def _load(job: _Job) -> nn.Module:
@@ -150,20 +156,17 @@ def _shared_settings(job: _Job) -> dict[str, Any]:
     args, optimization = job.args, job.args.optimization
     settings = {each.name: getattr(optimization, each.name) for each in fields(optimization)}  # under the same names
     del settings["warmup_ratio"]
-    if settings["lr_scheduler_type"] == "constant":  # transformers' own would skip the warm-up
-        settings["lr_scheduler_type"] = "constant_with_warmup"
     if not args.data.dataset_shuffle:
         settings["train_sampling_strategy"] = "sequential"
     return settings | {
         "max_steps": job.schedule.total_steps,
-        "warmup_steps": job.schedule.warmup_steps,
+        "seed": args.data.data_seed,  # new weights are drawn already, and KTO shuffles by it
         "data_seed": args.data.data_seed,
         "max_length": job.max_length,
         "use_cpu": job.device.type == "cpu",
         "bf16": job.dtype == torch.bfloat16,
         "fp16": job.dtype == torch.float16,
         "per_device_eval_batch_size": args.evaluation.per_device_eval_batch_size,
-        "eval_on_start": "eval" in job.parts and job.schedule.evaluates(0),
         "prediction_loss_only": True,
         "remove_unused_columns": False,
         "logging_nan_inf_filter": False,
@@ -211,11 +214,12 @@ def _plan(job: _Job) -> str:
     args, schedule = job.args, job.schedule
     overlong = sum(part.dropped for part in job.parts.values())
     dropped = f", {overlong:,} dropped for being over {job.max_length:,} tokens" if overlong else ""
+    resumed = f"\nResumes: step {job.source.step:,}, from {job.source.path}" if job.source else ""
     return (
         f"Model:   {args.model.model}, {str(job.dtype).removeprefix('torch.')} ({args.tuner.tuner_type})\n"
         f"Data:    {schedule.prompt_count:,} rows, {len(job.parts.get('eval', ())):,} held out{dropped}\n"
-        f"Plan:    {args.method}, {schedule.total_steps:,} steps of {schedule.step_rows} rows "
-        f"on {world_size()} x {job.device.type}"
+        f"Plan:    {args.method}, {schedule.total_steps:,} steps of {args.step_rows} rows "
+        f"on {world_size()} x {job.device.type}{resumed}"
     )
 
 

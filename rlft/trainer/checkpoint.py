@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
+from typing import Any, Protocol
 
 from safetensors import SafetensorError
 from torch import Tensor, nn
@@ -14,17 +15,29 @@ from transformers import PreTrainedTokenizerBase
 
 from rlft.arguments.rlhf import RLHFArguments
 from rlft.arguments.saved import FORMAT_VERSION, STATE, Saved
+from rlft.arguments.stages import StageArguments
 from rlft.errors import RunError, UserError
 from rlft.model.lora import causal_lm
 from rlft.model.sharding import local, sharded_like
 from rlft.model.weights import whole
 from rlft.trainer import run_folder
-from rlft.trainer.optimizer import Optimizer
 from rlft.trainer.progress import Progress
 from rlft.trainer.reference import Reference
 from rlft.trainer.tensor_files import Named, TensorReader, model_tensors, write_model, write_tensors
+from rlft.trainer.world import World
 
 logger = logging.getLogger(__name__)
+
+
+class Restorable(Protocol):
+    """The part of `Optimizer` that a checkpoint needs."""
+
+    world: World
+
+    def state(self) -> dict[str, Any]: ...
+    def load_state(self, state: dict[str, Any]) -> None: ...
+    def tensors(self) -> Iterator[tuple[str, Tensor, Tensor]]: ...
+    def copy_masters_to_model(self) -> None: ...
 
 
 @dataclass
@@ -32,12 +45,12 @@ class Checkpoints:
     """All ranks call each method together. The first one writes, and each reads its own slices."""
 
     folder: Path
-    args: RLHFArguments
+    args: RLHFArguments | StageArguments
     prompts: str  # a digest of the data
     model: nn.Module
     tokenizer: PreTrainedTokenizerBase
-    optimizer: Optimizer
-    reference: Reference | None
+    optimizer: Restorable
+    reference: Reference | None = None
     has_failed: bool = False  # the last save
 
     def path(self, step: int) -> Path:
@@ -111,7 +124,7 @@ class Checkpoints:
                 run_folder.flush(self.folder / name)
         if model is not None:
             with run_folder.published(path, run_folder.draft_of(path)) as draft:
-                write_model(draft, self.model, model)
+                self._write_model(draft, model)
                 self.tokenizer.save_pretrained(draft)
                 run_folder.write_args(draft, self.args)
                 if state is not None:
@@ -122,6 +135,9 @@ class Checkpoints:
         elif state is not None:  # a run with --save_only_model stops at a step that it has just saved
             with run_folder.published(path / STATE, run_folder.draft_of(path)) as draft:
                 _write_state(draft, progress, state)
+
+    def _write_model(self, folder: Path, tensors: Named) -> None:
+        write_model(folder, self.model, tensors)
 
     def _tidy(self, progress: Progress) -> None:
         rewards = {each.step: each.merit for each in progress.evaluations if not math.isnan(each.merit)}

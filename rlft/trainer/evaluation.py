@@ -16,8 +16,8 @@ PROMPTS_PER_DRAW = 512  # per rank
 class Evaluation:
     step: int
     metrics: dict[str, float]
-    prompt: str  # the first held-out prompt's last turn, and a reply to it
-    reply: str
+    prompt: str = ""  # the first held-out prompt's last turn, and a reply to it
+    reply: str = ""
 
     @property
     def reward(self) -> float:
@@ -25,13 +25,17 @@ class Evaluation:
 
     @property
     def headlines(self) -> dict[str, float]:
-        """A run has a reward, a teacher or both."""
-        return {name: self.metrics[key] for name in ("reward", "divergence") if (key := f"eval_{name}") in self.metrics}
+        """A run has a reward, a teacher or both, and a stage such as SFT has a loss."""
+        found = {
+            name: self.metrics[key] for name in ("reward", "divergence") if (key := f"eval_{name}") in self.metrics
+        }
+        return found or {"loss": self.metrics["eval_loss"]}
 
     @property
     def merit(self) -> float:
         """What the best checkpoint has most of."""
-        return self.reward if "reward" in self.headlines else -self.headlines["divergence"]
+        name, value = next(iter(self.headlines.items()))
+        return value if name == "reward" else -value
 
 
 def evaluate(args: RLHFArguments, prompts: Sequence[Prompt], experience: Experience, step: int) -> Evaluation:

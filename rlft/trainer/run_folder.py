@@ -51,9 +51,9 @@ def claimed_folder(args: RLHFArguments | StageArguments, source: Saved | None) -
             raise UserError(f"Another run saved a checkpoint in {folder} while this one was starting. Start it again.")
         used = checkpoints_in(folder) or any((folder / name).exists() for name in LOGS)
         if used and not in_place and args.checkpoint.resume_from_checkpoint != "auto":
-            resume = " To go on with it, give --resume_from_checkpoint auto." * isinstance(args, RLHFArguments)
             raise UserError(
-                f"{folder} already holds a run. Choose another --output_dir, or use --add_version true.{resume}"
+                f"{folder} already holds a run. Choose another --output_dir, or use --add_version true. "
+                "To go on with it, give --resume_from_checkpoint auto."
             )
         if (folder / ARGS).exists() and not in_place and "versions" not in read_json(folder / ARGS):
             raise UserError(f"A run would overwrite {folder / ARGS}. Rename it, or choose another --output_dir.")

@@ -1,27 +1,28 @@
-"""Runs inside one of TRL's trainers, so that it evaluates, logs and saves as a GRPO run does."""
+"""Drives one of TRL's trainers, so that it logs, evaluates, saves, stops and resumes as a GRPO run does."""
 
 import logging
 import math
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from time import perf_counter
 from typing import Any
 
 import torch
 from torch import nn
-from transformers import PreTrainedTokenizerBase, TrainerCallback
+from torch.nn.attention import sdpa_kernel
+from transformers import TrainerCallback, TrainerState
+from transformers.trainer import TRAINER_STATE_NAME
 
-from rlft.arguments.stages import StageArguments
-from rlft.errors import RunError
-from rlft.model.lora import causal_lm
-from rlft.model.weights import policy_weights
-from rlft.trainer import run_folder
+from rlft.arguments.saved import Saved
+from rlft.errors import CollectiveError, RunError
+from rlft.model.attention import SDPA_KERNELS
+from rlft.trainer.evaluation import Evaluation
+from rlft.trainer.progress import Progress
 from rlft.trainer.reporter import Reporter
 from rlft.trainer.schedule import Schedule
-from rlft.trainer.tensor_files import model_tensors, write_model
-from rlft.trainer.world import World
+from rlft.trainer.stage_checkpoints import StageCheckpoints
+from rlft.trainer.stopping import saved_on_stop
 
 logger = logging.getLogger(__name__)
 
@@ -31,85 +32,110 @@ class StageSchedule(Schedule):
     """TRL's trainers keep a short last batch."""
 
     args: Any
-    step_rows: int
 
     def __post_init__(self) -> None:
         pass
 
     @property
     def steps_per_epoch(self) -> float:
-        return math.ceil(self.prompt_count / self.step_rows)
+        return math.ceil(self.prompt_count / self.args.step_rows)
 
 
 @dataclass(eq=False)
 class StageRun(TrainerCallback):
-    """The trainer's own logs and checkpoints are off. Its checkpoints would hold pickles, and are not written aside."""
+    """The trainer takes the steps. Its own schedule, logs and checkpoints are off."""
 
-    args: StageArguments
-    tokenizer: PreTrainedTokenizerBase
-    dtype: torch.dtype  # of the model as it was loaded
+    trainer: Any
     reporter: Reporter
-    world: World
-    evaluations: dict[int, dict[str, float]] = field(default_factory=dict)  # by step
-    _step_began: float = 0.0
+    checkpoints: StageCheckpoints
+    step: int = 0  # optimizer steps done
+    evaluations: list[Evaluation] = field(default_factory=list)
 
-    def path(self, step: int) -> Path:
-        return self.reporter.folder / f"checkpoint-{step}"
+    def __post_init__(self) -> None:
+        self.schedule, self.optimizer = self.reporter.schedule, self.checkpoints.optimizer
+        self.world = self.optimizer.world
+        self.trainer.add_callback(self)
 
-    def on_step_begin(self, *_: Any, **__: Any) -> None:
-        self._step_began = perf_counter()
+    def train(self) -> None:
+        self._finished = self.progress()
+        with saved_on_stop(self.checkpoints, lambda: self._finished), sdpa_kernel(SDPA_KERNELS):
+            if not self._fits_in_memory():
+                raise (RunError if self.world.size == 1 else CollectiveError)(
+                    "Out of GPU memory. Lower --per_device_train_batch_size, and raise --gradient_accumulation_steps "
+                    "by as much to resume. Or lower --max_length."
+                )
 
-    def on_step_end(self, config: Any, state: Any, control: Any, **_: Any) -> None:
+    def progress(self) -> Progress:
+        return Progress(self.step, 0, [], self.evaluations, self.optimizer.state(), self.reporter.state())
+
+    def resume(self, source: Saved) -> None:
+        saved = self.checkpoints.restore(source)
+        self.step, self.evaluations = saved.step, saved.evaluations
+        self.reporter.load_state(saved.reporter, saved.step)
+
+    def on_train_begin(self, *_: Any, **__: Any) -> None:
+        self._between_steps()
+
+    def on_step_begin(self, *_: Any, optimizer: torch.optim.Optimizer, **__: Any) -> None:
+        self._step_began, self._rate = perf_counter(), self.schedule.learning_rate(self.step)
+        for group in optimizer.param_groups:
+            group["lr"] = self._rate
+
+    def on_substep_end(self, *_: Any, **__: Any) -> None:
+        self.world.heed_signals()
+
+    on_prediction_step = on_substep_end
+
+    def on_pre_optimizer_step(self, config: Any, *_: Any, model: nn.Module, **__: Any) -> None:
+        """AdamW leaves a weight without a gradient as it is. In float16 the trainer skips such a step itself."""
+        gradients = [parameter.grad for parameter in model.parameters() if parameter.grad is not None]
+        if not (config.fp16 or nn.utils.get_total_norm(gradients).isfinite()):
+            model.zero_grad()
+
+    def on_step_end(self, _config: Any, _state: Any, control: Any, **_: Any) -> None:
         control.should_log = True  # the reporter averages over steps
-        control.should_evaluate = config.eval_on_start and self.reporter.schedule.evaluates(state.global_step)
 
-    def on_log(self, config: Any, state: Any, control: Any, logs: dict[str, float], model: nn.Module, **_: Any) -> None:
-        step = state.global_step
+    def on_log(self, config: Any, *_: Any, logs: dict[str, float], **__: Any) -> None:
         metrics = {name: value for name, value in logs.items() if not name.endswith(("epoch", "num_tokens", "second"))}
         if "eval_loss" in metrics:
-            self.evaluations[step] = metrics
-            self.reporter.log(step, metrics)
-            logger.info("step %d  held-out loss %.4g", step, metrics["eval_loss"])
+            self.evaluations.append(Evaluation(self.step, metrics))
+            self.reporter.log(self.step, metrics)
+            logger.info("step %d/%d  held-out loss %.4g", self.step, self.schedule.total_steps, metrics["eval_loss"])
         elif "loss" in metrics:
-            # In float16 the trainer skips a step that overflows. Otherwise it has just spoiled the weights.
-            if not math.isfinite(metrics["loss" if config.fp16 else "grad_norm"]):
-                raise RunError(f"The gradient of step {step} is not finite. Lower --learning_rate.")
-            self.reporter.note(metrics | {"step_time": perf_counter() - self._step_began})
-            self.reporter.finish_step(step)
-        else:
-            return
-        if self.reporter.schedule.saves(step) and not (control.should_evaluate and "loss" in metrics):
-            self.world.on_main(lambda: self._save(step, model))
+            self.reporter.health.allows_step(metrics["loss" if config.fp16 else "grad_norm"])
+            self.step += 1
+            self.reporter.note(metrics | {"learning_rate": self._rate, "step_time": perf_counter() - self._step_began})
+            self.reporter.finish_step(self.step)
+            self._finished = self.progress()
+            self._between_steps()
 
-    def _save(self, step: int, model: nn.Module) -> None:
-        path = self.path(step)
-        losses = {at: metrics["eval_loss"] for at, metrics in self.evaluations.items()}
+    def _between_steps(self) -> None:
+        if self.trainer.eval_dataset and self.schedule.evaluates(self.step) and not self._finished.is_evaluated:
+            self.trainer.evaluate()
+        if self.schedule.saves(self.step):
+            self.checkpoints.save(self._finished, resumable=not self.schedule.args.checkpoint.save_only_model)
+        if self.step < self.schedule.total_steps:
+            self.world.heed_signals()
+
+    def _fits_in_memory(self) -> bool:
+        """Returns instead of raising, because the error holds the step's activations and saving needs room."""
         try:
-            with run_folder.published(path, run_folder.draft_of(path)) as draft:
-                self._write_weights(draft, model)
-                self.tokenizer.save_pretrained(draft)
-                run_folder.write_args(draft, self.args)
-            scores = {at: -loss for at, loss in losses.items() if math.isfinite(loss)}
-            run_folder.tidy(path.parent, scores, self.args.checkpoint.save_total_limit)
-        except Exception as error:  # each library reports a full disk in its own way
-            raise RunError(f"Cannot save {path}: {error}. The earlier checkpoints are unharmed.") from error
+            self._take_steps()
+        except torch.OutOfMemoryError:
+            self.trainer.model.zero_grad()
+            return False
+        return True
 
-    def _write_weights(self, folder: Path, model: nn.Module) -> None:
-        trained = [each for name, each in model.named_parameters() if each.requires_grad and "lora_" not in name]
-        with _rounded(trained, self.dtype):
-            if self.args.method == "rm":  # merged, so that it loads as any sequence classifier does
-                write_model(folder, causal_lm(model), policy_weights(model))
-            else:
-                write_model(folder, model, model_tensors(model))
-
-
-@contextmanager
-def _rounded(parameters: Sequence[nn.Parameter], dtype: torch.dtype) -> Iterator[None]:
-    exact = [parameter.data for parameter in parameters]
-    try:
-        for parameter in parameters:
-            parameter.data = parameter.data.to(dtype)
-        yield
-    finally:
-        for parameter, values in zip(parameters, exact, strict=True):
-            parameter.data = values
+    def _take_steps(self) -> None:
+        if not self.step:
+            self.trainer.train()
+        elif self.step == self.schedule.total_steps:  # the trainer would take one more
+            self._between_steps()
+        else:
+            # All else is restored already: the trainer only has to find its place in the data.
+            state = TrainerState(global_step=self.step, train_batch_size=self.trainer.args.train_batch_size)
+            state.compute_steps(self.trainer.args, self.schedule.total_steps)
+            self.trainer._load_from_checkpoint = lambda _: None
+            with TemporaryDirectory() as folder:
+                state.save_to_json(Path(folder, TRAINER_STATE_NAME))
+                self.trainer.train(resume_from_checkpoint=folder)

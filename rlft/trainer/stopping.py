@@ -10,7 +10,8 @@ from pathlib import Path
 
 from rlft.arguments.rlhf import RLHFArguments
 from rlft.arguments.saved import ARGS, checkpoints_in, flaw
-from rlft.arguments.world import count
+from rlft.arguments.stages import SFTArguments, StageArguments
+from rlft.arguments.world import count, world_size
 from rlft.errors import CollectiveError, RunError, UserError
 from rlft.trainer.checkpoint import Checkpoints
 from rlft.trainer.progress import Progress
@@ -55,11 +56,11 @@ def _say_how_to_go_on(checkpoints: Checkpoints) -> None:
             return
 
 
-def resume_command(args: RLHFArguments, checkpoint: Path) -> str:
+def resume_command(args: RLHFArguments | StageArguments, checkpoint: Path) -> str:
     """It names the saved options and does not repeat the command line, which may hold a key."""
-    if any(map(callable, (*args.reward.reward_funcs, *args.turns.tools))):
+    if isinstance(args, RLHFArguments) and any(map(callable, (*args.reward.reward_funcs, *args.turns.tools))):
         return f"call rlft.rlhf again, with resume_from_checkpoint={str(checkpoint)!r}"
-    ranks = args.batch.world_size
+    ranks, command = world_size(), "sft" if isinstance(args, SFTArguments) else "rlhf"
     per_node = count("LOCAL_WORLD_SIZE", default=ranks)
     variables = {name: os.environ[name] for name in ("CUDA_VISIBLE_DEVICES",) if name in os.environ}
     if ranks > 1:
@@ -69,6 +70,6 @@ def resume_command(args: RLHFArguments, checkpoint: Path) -> str:
         variables |= {name: os.environ.get(name, "") for name in ("MASTER_ADDR", "MASTER_PORT")} | {"NODE_RANK": "0"}
     words = [f"{name}={shlex.quote(value)}" for name, value in variables.items()]
     words.append(
-        shlex.join(["rlft", "rlhf", str(checkpoint.parent / ARGS), "--resume_from_checkpoint", str(checkpoint)])
+        shlex.join(["rlft", command, str(checkpoint.parent / ARGS), "--resume_from_checkpoint", str(checkpoint)])
     )
     return " ".join(words) + "  # on each machine, with its own NODE_RANK" * (ranks > per_node)

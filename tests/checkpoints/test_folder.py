@@ -16,7 +16,7 @@ from rlft.arguments.rlhf import RLHFArguments
 from rlft.arguments.saved import checkpoints_in
 from rlft.errors import UserError
 from rlft.pipelines.prepare import prepare
-from rlft.pipelines.rlhf import run_grpo
+from rlft.pipelines.rlhf import grpo_trainer
 from rlft.trainer.run_folder import tidy
 from tests.checkpoints.comparing import tensors
 from tests.trainer.runs import options, read_log, trainer_for
@@ -99,7 +99,7 @@ def test_auto_never_goes_back_behind_a_checkpoint_that_came_while_it_started(cop
     with prepare(parse(RLHFArguments, job)) as starting:
         unpublished.rename(checkpoint)  # the pre-empted run's last save
         with pytest.raises(UserError, match="while this one was starting"):
-            run_grpo(starting)
+            grpo_trainer(starting).__enter__()
     assert checkpoint.exists() and len(read_log(checkpoint.parent)) == 2
 
 

@@ -6,6 +6,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from tests.checkpoints.comparing import tensors
 from tests.stages.jobs import LINEAR, losses
 from tests.tiny import save_model
 from tests.trainer.runs import relative_error
@@ -33,3 +34,13 @@ def test_half_precision_makes_the_update_of_float32(train, tmp_path, method, tun
     exact, half = train(method, **job), train(method, **job, torch_dtype=dtype)
     assert losses(half) == pytest.approx(losses(exact), rel=0.03)
     assert relative_error(second_update(half), second_update(exact)) < 0.15
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_a_run_in_half_precision_resumes(train, tmp_path, dtype):
+    job = dict(torch_dtype=dtype, max_steps=4, save_steps=2, per_device_train_batch_size=3, add_version=False)
+    whole = train("sft", **job, **LINEAR)
+    source = whole.folder / "checkpoint-2"
+    resumed = train("sft", **job, **LINEAR, resume_from_checkpoint=source, output_dir=tmp_path / "resumed")
+    assert losses(resumed) == pytest.approx(losses(whole)[2:], rel=0.01)
+    assert relative_error(*(tensors(run.checkpoint / "state", "exp_avg/") for run in (resumed, whole))) < 0.02

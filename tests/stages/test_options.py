@@ -30,7 +30,7 @@ def test_defaults_are_ms_swifts(method):
         ("dpo", "--label_smoothing 0.1", "no option --label_smoothing"),
         ("sft", "--beta 0.1", "--beta is not available for sft"),
         ("sft", "--deepspeed zero3", "--deepspeed is not available for sft"),
-        ("sft", "--resume_from_checkpoint auto", "--resume_from_checkpoint is not available for sft"),
+        ("sft", "--resume_from_checkpoint nowhere", "there is no such folder"),
         ("sft", "--rlhf_type dpo", "an option of `rlft rlhf`"),
         ("sft", "--packing true", "does not support --packing"),
         ("sft", "--max_steps 0", "would train nothing"),

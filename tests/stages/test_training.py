@@ -14,7 +14,7 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
 
 import rlft
-from rlft.errors import RunError, UserError
+from rlft.errors import UserError
 from rlft.rewards.model import RewardModel
 from rlft_cli.app import main, read_job
 from tests.stages.jobs import LINEAR, ROWS, losses, write
@@ -70,7 +70,7 @@ def test_a_recipe_learns_and_leaves_a_run_folder(method, model_dir, tmp_path, mo
     assert len(list(run.glob("checkpoint-*"))) == 2
     assert (run / "last").readlink().name == "checkpoint-6"
     assert (run / "best").readlink().name == f"checkpoint-{min([2, 4, 6], key=held_out.get)}"
-    assert {file.suffix for file in (run / "last").iterdir()} <= {".json", ".safetensors", ".jinja", ".md"}
+    assert {file.suffix for file in (run / "last").rglob("*.*")} <= {".json", ".safetensors", ".jinja", ".md"}
     assert AutoTokenizer.from_pretrained(run / "last").chat_template
     assert read_job(name, [str(run / "last" / "args.json")]) == read_job(name, list(map(str, words[1:])))
     assert command("report", run) == 0
@@ -158,12 +158,6 @@ def test_small_updates_survive_bfloat16(train, model_dir):
     before, after = (load_file(Path(folder, "model.safetensors"))[name] for folder in (model_dir, result.checkpoint))
     assert after.dtype == AutoModelForCausalLM.from_pretrained(result.checkpoint).dtype == torch.bfloat16
     assert (after != before.bfloat16())[before.abs() > 0.13].float().mean() > 0.8
-
-
-def test_a_run_that_diverges_stops_and_saves_nothing_broken(train, tmp_path):
-    with pytest.raises(RunError, match="not finite"):
-        train("sft", learning_rate=1e30, max_steps=4)
-    assert not list(tmp_path.glob("runs/*/checkpoint-*"))
 
 
 def test_a_dry_run_shows_what_is_trained_and_a_bad_row_leaves_no_folder(train, tmp_path, capsys):

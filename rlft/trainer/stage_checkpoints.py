@@ -1,0 +1,71 @@
+"""GRPO's checkpoints for one of TRL's trainers, whose own would hold pickles and are not written aside."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from rlft.model.lora import causal_lm
+from rlft.model.weights import policy_weights
+from rlft.trainer.checkpoint import Checkpoints
+from rlft.trainer.optimizer import MOMENTS
+from rlft.trainer.tensor_files import Named, write_model
+from rlft.trainer.world import World
+
+
+class StageOptimizer:
+    """The state of the trainer's AdamW, whose weights are in float32 and so their own masters."""
+
+    def __init__(self, trainer: Any, world: World) -> None:
+        self.adamw, self.scaler, self.world = trainer.create_optimizer(), trainer.accelerator.scaler, world
+        self.parameters = [parameter for group in self.adamw.param_groups for parameter in group["params"]]
+        for parameter in self.parameters:  # AdamW would leave out a weight that has had no gradient yet
+            moments = {name: torch.zeros_like(parameter) for name in MOMENTS}
+            self.adamw.state[parameter] = {"step": torch.zeros((), device=parameter.device)} | moments
+
+    def state(self) -> dict[str, Any]:
+        steps = torch.stack([self.adamw.state[parameter]["step"] for parameter in self.parameters])
+        return {"steps": steps.tolist(), "scaler": self.scaler and self.scaler.state_dict()}
+
+    def load_state(self, state: dict[str, Any]) -> None:
+        for parameter, steps in zip(self.parameters, state["steps"], strict=True):
+            self.adamw.state[parameter]["step"].fill_(steps)
+        if self.scaler and state["scaler"]:
+            self.scaler.load_state_dict(state["scaler"])
+
+    def tensors(self) -> Iterator[tuple[str, Tensor, Tensor]]:
+        for parameter in self.parameters:
+            yield "master", parameter, parameter.data
+            yield from ((name, parameter, self.adamw.state[parameter][name]) for name in MOMENTS)
+
+    def copy_masters_to_model(self) -> None:
+        """They are one and the same."""
+
+
+@dataclass(kw_only=True)
+class StageCheckpoints(Checkpoints):
+    dtype: torch.dtype  # of the model as it was loaded
+
+    def _write_model(self, folder: Path, tensors: Named) -> None:
+        trained = [each for name, each in self.model.named_parameters() if each.requires_grad and "lora_" not in name]
+        with _rounded(trained, self.dtype):
+            if (base := causal_lm(self.model)).can_generate():
+                write_model(folder, self.model, tensors)
+            else:  # a reward model is merged, so that it loads as any sequence classifier does
+                write_model(folder, base, policy_weights(self.model))
+
+
+@contextmanager
+def _rounded(parameters: Sequence[nn.Parameter], dtype: torch.dtype) -> Iterator[None]:
+    exact = [parameter.data for parameter in parameters]
+    try:
+        for parameter in parameters:
+            parameter.data = parameter.data.to(dtype)
+        yield
+    finally:
+        for parameter, values in zip(parameters, exact, strict=True):
+            parameter.data = values
