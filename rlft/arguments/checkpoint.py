@@ -10,6 +10,7 @@ from rlft.errors import UserError
 
 # trust_remote_code is not among these: a checkpoint never decides to run code.
 PROMPTING = ("system", "use_chat_template", "enable_thinking", "chat_template_kwargs", "stop_words")
+_OTHER_WEIGHTS = ("teacher_model", "teacher_adapters", "ref_model", "ref_adapters", "reward_model")
 _PLAIN_TEXT = "{{ messages | map(attribute='content') | join('\\n\\n') }}"
 
 
@@ -18,7 +19,7 @@ def recover(written: Mapping[str, Any], names: Iterable[str] = PROMPTING) -> dic
 
     Either flag takes a checkpoint or a run's folder. In the result, `model` has whole weights and `adapters` a LoRA.
     """
-    options = dict(written)
+    options = {name: _in_place_of_runs(value) if name in _OTHER_WEIGHTS else value for name, value in written.items()}
     adapters = options.get("adapters") or []
     adapters = [adapters] if isinstance(adapters, str | Path) else list(adapters)
     model = options.get("model")
@@ -43,6 +44,15 @@ def recover(written: Mapping[str, Any], names: Iterable[str] = PROMPTING) -> dic
     elif adapters and not model:
         raise UserError(f"--adapters {given}: no checkpoint is there. For an adapter on the hub, also give --model.")
     return {name: value for name, value in recovered.items() if value is not None} | options
+
+
+def _in_place_of_runs(given: Any) -> Any:
+    """A run's folder stands for its last checkpoint."""
+    if isinstance(given, list | tuple):
+        return [_in_place_of_runs(each) for each in given]
+    if isinstance(given, str | Path) and given and (path := Path(given).expanduser()) != _checkpoint_folder(path):
+        return str(_checkpoint_folder(path))
+    return given
 
 
 def _checkpoint_folder(path: Path) -> Path:

@@ -64,6 +64,8 @@ def method_problems(args: "RLHFArguments") -> Iterator[str]:
         yield "--teacher_kl_coef 0 leaves --teacher_model unused. Drop one of them."
     elif args.asks_for_teacher:
         yield from _teacher_signal_problems(args)
+        if args.grpo.dynamic_sample and not (args.reward.reward_funcs or args.reward.reward_model):
+            yield "--dynamic_sample would sample each batch again and again in search of a reward, and there is none."
     elif args.grpo.num_generations < 2:
         yield "--num_generations must be at least 2, since GRPO without a teacher compares a prompt's completions."
 

@@ -62,7 +62,7 @@ class RewardArguments(Group):
         if self.reward_weights and len(self.reward_weights) != count:
             yield (
                 f"--reward_weights has {len(self.reward_weights)} values for {count} rewards. "
-                "Give one per entry of --reward_funcs, then one per --reward_model."
+                "Give one per entry of --reward_funcs, then one per --reward_model, then one for any environment."
             )
         if not all(map(math.isfinite, self.reward_weights)):
             yield "--reward_weights must be finite numbers."

@@ -96,6 +96,8 @@ class StageArguments(Group):
                 notices.append(f"--{name} has no effect on {cls.method}.")
             elif name == "rlhf_type":
                 refusals.append("--rlhf_type is an option of `rlft rlhf`, and this is `rlft sft`.")
+            elif name == "ref_adapters" and cls.method in ("dpo", "kto"):
+                refusals.append(f"{cls.method}'s reference is --model with its --adapters. Drop --ref_adapters.")
             elif value is not None:
                 refusals.append(f"--{name} is not available for {cls.method}. It is an option of {owner}.")
         return notices, refusals, others

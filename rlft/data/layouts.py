@@ -117,22 +117,22 @@ def read_chat(row: Row, default_system: str | None) -> Chat:
         messages.insert(0, {"role": "system", "content": _text(system)})
     variables = {}
     if layout.variables and row[layout.variables]:
-        variables = _without_nulls(_structured(row, layout.variables, dict))
+        variables = _without_nulls(structured(row, layout.variables, dict))
     if layout.tools and row[layout.tools]:
-        variables["tools"] = _structured(row, layout.tools, list)
+        variables["tools"] = structured(row, layout.tools, list)
     return Chat(messages, _reference(row, layout, reply["content"] if reply else None), variables, reply)
 
 
 def _turns(row: Row, layout: _Layout) -> list[Message]:
     value = row[layout.prompt]
     if layout.is_chat or isinstance(value, list):
-        return [message for turn in _structured(row, layout.prompt, list) for message in _messages(turn)]
+        return [message for turn in structured(row, layout.prompt, list) for message in _messages(turn)]
     query = _text(value)
     if layout.alpaca_input:
         query = "\n".join(filter(None, (query, _text(row[layout.alpaca_input]))))
     messages = []
     if layout.history and row[layout.history]:
-        messages = [message for turn in _structured(row, layout.history, list) for message in _messages(turn)]
+        messages = [message for turn in structured(row, layout.history, list) for message in _messages(turn)]
     return [*messages, {"role": "user", "content": query}]
 
 
@@ -170,7 +170,7 @@ def _text(content: Any) -> str:
     raise BadRow(f"expected text, found {content!r:.80}")
 
 
-def _structured(row: Row, column: str, kind: type) -> Any:
+def structured(row: Row, column: str, kind: type) -> Any:
     """A list or mapping, which a CSV cell holds as JSON text."""
     value = row[column]
     try:

@@ -14,10 +14,10 @@ _REJECTED = ("rejected_messages", "rejected_response", "rejected")
 
 def read_reply(row: Row, system: str | None) -> Chat:
     """The row's conversation, which has a `reply`."""
-    columns = _present(row, _REPLY)[:1]
+    columns = filled_columns(row, *_REPLY)[:1]
     if not columns and (chat := read_chat(row, system)).reply:
         return _with_text(chat, "the last message")
-    columns = columns or _present(row, _REPLY_ALIASES)
+    columns = columns or filled_columns(row, *_REPLY_ALIASES)
     if len(columns) != 1:
         problem = f"{' and '.join(columns)} could each be the reply" if columns else "there is no reply"
         example = json.dumps({next(iter(columns), "text_to_learn"): "response"}, ensure_ascii=False)
@@ -30,14 +30,14 @@ def read_reply(row: Row, system: str | None) -> Chat:
 
 def read_pair(row: Row, system: str | None) -> tuple[Chat, Chat]:
     """The conversation with its chosen reply, and with its rejected one."""
-    if not (rejected := _present(row, _REJECTED)):
+    if not (rejected := filled_columns(row, *_REJECTED)):
         raise BadRow(f"there is no rejected reply. Give one in {', '.join(_REJECTED[:-1])} or {_REJECTED[-1]}")
     return read_reply(row, system), _answered(row, rejected[0], system)
 
 
 def read_scalar(row: Row, name: str, kind: type, default: Any = None) -> Any:
     """A boolean or a number, which a CSV cell holds as text."""
-    values = [row[column] for column in _present(row, (name,))] or [default]
+    values = [row[column] for column in filled_columns(row, name)] or [default]
     try:
         return convert(values[0], kind)
     except ValueError:
@@ -46,7 +46,8 @@ def read_scalar(row: Row, name: str, kind: type, default: Any = None) -> Any:
         raise BadRow(f"column {name!r} must hold {wanted}, and {found}") from None
 
 
-def _present(row: Row, names: tuple[str, ...]) -> list[str]:
+def filled_columns(row: Row, *names: str) -> list[str]:
+    """Those of `names` that hold something, as the row spells them."""
     filled = {column.strip().lower(): column for column in sorted(row) if row[column] not in (None, "", [])}
     return [filled[name] for name in names if name in filled]
 

@@ -14,7 +14,7 @@ from rlft.data.files import Row, Rows
 from rlft.data.layouts import BadRow, Chat, read_chat
 from rlft.data.prompt import Prompt
 from rlft.data.prompts import PromptSet, Scan, select_rows
-from rlft.data.replies import read_reply
+from rlft.data.replies import filled_columns, read_reply
 from rlft.data.sources import TRAINING_SPLITS, Source
 from rlft.data.template import Template
 from rlft.errors import UserError
@@ -56,9 +56,9 @@ class _TeachingScan(Scan):
 
     def teacher_chat(self, row: Row) -> Chat | None:
         """The row's conversation, with the teacher's prompt as the last user message."""
-        if (text := row.get(TEACHER_PROMPT)) in (None, ""):
+        if not (columns := filled_columns(row, TEACHER_PROMPT)):
             return None
-        chat = read_chat(row, self.template.system)
+        text, chat = row[columns[0]], read_chat(row, self.template.system)
         asked = [place for place, message in enumerate(chat.messages) if message["role"] == "user"]
         if not isinstance(text, str) or not text.strip() or not asked:
             raise BadRow(f"column {TEACHER_PROMPT!r} must hold text that replaces a user message, not {text!r:.80}")

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
 from dataclasses import dataclass
+from pathlib import Path
 
 import torch
 from transformers import PreTrainedConfig, PreTrainedTokenizerBase
@@ -12,7 +13,7 @@ from rlft.arguments.distillation import teacher_prompt_problems
 from rlft.arguments.model import ModelArguments
 from rlft.arguments.parsing import refuse
 from rlft.arguments.rlhf import RLHFArguments, check_loss_type
-from rlft.arguments.saved import Saved
+from rlft.arguments.saved import Saved, read_json
 from rlft.data import PromptSet, load_prompts
 from rlft.data.teaching import Replies, load_taught_prompts
 from rlft.errors import UserError
@@ -76,6 +77,10 @@ def _check_reader(
     flag: str, source: ModelArguments, student: PreTrainedConfig, tokenizer: PreTrainedTokenizerBase
 ) -> PreTrainedConfig:
     """A teacher or a reference reads the student's token ids, so they must mean the same to it. Returns its config."""
+    if base := read_json(Path(source.model, "adapter_config.json")).get("base_model_name_or_path"):
+        raise UserError(
+            f"{flag} is a LoRA adapter. Give {flag} {base} {flag.replace('model', 'adapters')} {source.model}"
+        )
     config = load_config(source)
     own, other = (each.get_text_config().vocab_size for each in (student, config))
     theirs = load_tokenizer(source).get_vocab()
@@ -113,6 +118,8 @@ def _load_data(
             "The model would be its own teacher on its own prompts, and learn nothing from that. "
             f"Give --teacher_model, or a teacher_prompt column. The columns are {list(prompts.columns)}."
         )
+    elif is_gkd and named.teacher_model == args.model.model and named.teacher_adapters == args.model.adapters:
+        logger.warning("The student starts out as its teacher, and no row has a teacher_prompt to set them apart.")
     return prompts, held_out, args.asks_for_teacher or prompts.has_teacher_prompts
 
 

@@ -14,6 +14,7 @@ import torch
 import trl
 from peft import PeftModel
 from torch import nn
+from transformers import MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING as CLASSIFIERS
 from transformers import PrinterCallback
 from transformers.utils.logging import disable_progress_bar
 
@@ -25,8 +26,9 @@ from rlft.arguments.world import world_size
 from rlft.console import as_text, log_to_terminal
 from rlft.data.examples import UNTRAINED, Encoder, Examples, load_examples
 from rlft.data.template import Template
+from rlft.errors import UserError
 from rlft.model.loading import choose_dtype, find_device, load_config, load_model, load_tokenizer, stop_token_ids
-from rlft.model.lora import make_trainable
+from rlft.model.lora import lora_layers, make_trainable
 from rlft.pipelines.prompting import context_length
 from rlft.pipelines.sameness import check_ranks, check_source, digest_of, even_sample
 from rlft.trainer.dashboards import check_dashboards
@@ -98,6 +100,8 @@ def run(args: StageArguments) -> Result | None:
 def _prepare(args: StageArguments) -> _Job:
     check_dashboards(args.output)
     device, config, tokenizer = find_device(), load_config(args.model), load_tokenizer(args.model)
+    if args.method == "rm" and type(config) not in CLASSIFIERS and not args.model.trust_remote_code:
+        raise UserError(f"transformers has no classifier for {config.model_type}. Train rm on another family's model.")
     limit = min(context_length(config), args.data.max_length or context_length(config))
     every_turn = getattr(args, "loss_scale", None) == "default"
     encoder = Encoder(Template(args.data, tokenizer), stop_token_ids(args.model, tokenizer), limit, every_turn)
@@ -118,6 +122,8 @@ def _load(job: _Job) -> nn.Module:
     torch.manual_seed(args.optimization.seed)  # of a new score head
     loaded = load_model(args.model, job.device, classifier=args.method == "rm")
     model = make_trainable(loaded, args.tuner, args.optimization.seed)
+    if loaded.get_output_embeddings() in set(lora_layers(model)):
+        raise UserError("LoRA on the head is not supported. Take it out of --target_modules, or use --tuner_type full.")
     if args.method == "rm":
         for part in set(loaded.children()) - {loaded.base_model}:
             part.requires_grad_(True)

@@ -67,7 +67,9 @@ class Episode:
         self.begin(deepcopy(self.prompt.messages))
 
     def begin(self, messages: list[Message]) -> None:
-        """Open with these messages, which need not be the dataset's."""
+        """Open with these messages, which need not be the dataset's. --system applies unless they have their own."""
+        if (system := self.seams.template.system) and messages[0]["role"] != "system":
+            messages = [{"role": "system", "content": system}, *messages]
         is_new = messages != self.prompt.messages
         ids = self.seams.template.encode(Chat(messages, None, self.variables)) if is_new else self.prompt.token_ids
         self.messages, self.token_ids, self.logprobs, self.loss_mask = messages, [], [], []

@@ -7,7 +7,8 @@ from typing import Any
 
 from rlft.arguments.turns import GYM_SCHEDULER
 from rlft.arguments.values import did_you_mean
-from rlft.data.layouts import Message
+from rlft.data.layouts import Message, structured
+from rlft.data.replies import filled_columns
 from rlft.errors import UserError
 from rlft.plugins import describe
 from rlft.turns.scheduler import MultiTurnScheduler, RolloutInferRequest, multi_turns
@@ -55,7 +56,9 @@ class GYMScheduler(MultiTurnScheduler):
 
     async def on_trajectory_start(self, requests: list[RolloutInferRequest]) -> None:
         for request in requests:
-            game = self._games[request.uuid] = _Game(self._create_env(request.data_dict.get("env_config") or {}))
+            columns = filled_columns(request.data_dict, "env_config")
+            env_config = structured(request.data_dict, columns[0], dict) if columns else {}
+            game = self._games[request.uuid] = _Game(self._create_env(env_config))
             observation, _, system = await game.env.reset(request)
             request.messages = [{"role": "system", "content": system}] if system else []
             request.messages.append({"role": "user", "content": observation})

@@ -8,6 +8,7 @@ from rlft.errors import UserError
 from rlft.pipelines.prepare import prepare
 from tests.distill.jobs import LESSONS, gkd
 from tests.tiny import EOS, VOCAB, make_tokenizer, save_model
+from tests.trainer.runs import save_adapter
 
 GKD = dict(rlhf_type="gkd", model="student", teacher_model="teacher", dataset="data")
 
@@ -37,6 +38,7 @@ def test_gkd_has_its_own_defaults_which_survive_a_checkpoint():
         (dict(teacher_model=None, teacher_adapters=["a"]), "needs --teacher_model"),
         (dict(gkd_logits_topk=20), "does not support --gkd_logits_topk"),
         (dict(rlhf_type="grpo", use_liger_loss=True), "one per token"),
+        (dict(rlhf_type="grpo", dynamic_sample=True), "in search of a reward"),
         (dict(rlhf_type="grpo", teacher_kl_coef=0), "--teacher_kl_coef 0"),
         (dict(rlhf_type="grpo", teacher_model=None), "needs a reward"),
         (dict(rlhf_type="grpo", teacher_model=None, num_generations=1), "at least 2"),
@@ -67,9 +69,23 @@ def test_rows_that_cannot_teach_are_refused_before_the_weights_load(model_dir, t
         prepared(gkd(model_dir, tmp_path, [row] * 8, **options))
 
 
-def test_the_teachers_prompt_replaces_the_last_user_message(model_dir, tmp_path):
+def test_a_student_that_is_its_teacher_gets_a_warning(model_dir, tmp_path, caplog):
+    prepared(gkd(model_dir, tmp_path, [{"question": "a"}] * 8, teacher_model=model_dir, lmbda=1))
+    assert "starts out as its teacher" in caplog.text
+
+
+def test_a_runs_folder_names_a_teacher_and_an_adapter_is_told_from_a_model(model_dir, tmp_path):
+    run, adapter = tmp_path / "run", save_adapter(model_dir, tmp_path / "run" / "last")
+    job = gkd(model_dir, tmp_path / "next", teacher_model=model_dir, teacher_adapters=[str(run)])
+    assert prepared(job).args.distillation.teacher_adapters == (adapter,)
+    with pytest.raises(UserError, match=f"Give --teacher_model {model_dir} --teacher_adapters {adapter}"):
+        prepared(job | dict(teacher_model=run, teacher_adapters=[]))
+
+
+@pytest.mark.parametrize("column", ["teacher_prompt", "Teacher_Prompt "])
+def test_the_teachers_prompt_replaces_the_last_user_message(model_dir, tmp_path, column):
     turns = zip(["system", "user", "assistant", "user", "assistant"], "sabcd", strict=True)
-    row = {"messages": [{"role": role, "content": text} for role, text in turns], "teacher_prompt": "hint"}
+    row = {"messages": [{"role": role, "content": text} for role, text in turns], column: "hint"}
     prompt, tokenizer = prepared(gkd(model_dir, tmp_path, [row] * 8)).prompts[0], make_tokenizer()
     shared = "<s>system: s</s>user: a</s>assistant: b</s>user: "
     assert tokenizer.decode(list(prompt.token_ids)) == shared + "c</s>assistant: "

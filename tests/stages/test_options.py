@@ -26,6 +26,7 @@ def test_defaults_are_ms_swifts(method):
         ("dpo", "--num_generations 4", "--num_generations is not available for dpo. It is an option of grpo"),
         ("dpo", "--log_completions true", "--log_completions is not available for dpo"),
         ("dpo", "--desirable_weight 2", "It is an option of kto"),
+        ("dpo", "--adapters a --ref_adapters a", "Drop --ref_adapters"),
         ("dpo", "--loss_type dapo", "--loss_type takes sigmoid"),
         ("dpo", "--label_smoothing 0.1", "no option --label_smoothing"),
         ("sft", "--beta 0.1", "--beta is not available for sft"),

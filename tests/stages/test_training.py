@@ -18,7 +18,7 @@ from rlft.errors import UserError
 from rlft.rewards.model import RewardModel
 from rlft_cli.app import main, read_job
 from tests.stages.jobs import LINEAR, ROWS, losses, write
-from tests.tiny import make_tokenizer
+from tests.tiny import make_tokenizer, save_model
 from tests.trainer.runs import read_log, relative_error, save_adapter
 
 ROOT = Path(__file__).parents[2]
@@ -146,7 +146,7 @@ def test_a_reward_model_scores_in_grpo_as_it_did_in_training(train, options, tun
     expected = -F.logsigmoid(margins - torch.arange(8) / 8).mean()
     assert result.evaluations[3]["eval_loss"] == pytest.approx(expected.item(), rel=1e-4)
 
-    grpo = train("grpo", reward_model=str(result.folder / "best"), max_completion_length=4)
+    grpo = train("grpo", reward_model=str(result.folder), max_completion_length=4)
     assert read_log(grpo.folder)[0]["grad_norm"] > 0
     assert command("export", "--model", result.folder) == 2
 
@@ -158,6 +158,13 @@ def test_small_updates_survive_bfloat16(train, model_dir):
     before, after = (load_file(Path(folder, "model.safetensors"))[name] for folder in (model_dir, result.checkpoint))
     assert after.dtype == AutoModelForCausalLM.from_pretrained(result.checkpoint).dtype == torch.bfloat16
     assert (after != before.bfloat16())[before.abs() > 0.13].float().mean() > 0.8
+
+
+def test_what_trl_cannot_train_is_refused(train, tmp_path):
+    with pytest.raises(UserError, match="LoRA on the head"):
+        train("sft", tuner_type="lora", target_modules=["lm_head", "q_proj"])
+    with pytest.raises(UserError, match="no classifier for lfm2"):
+        train("rm", model=save_model(tmp_path / "hybrid", "lfm2"))
 
 
 def test_a_dry_run_shows_what_is_trained_and_a_bad_row_leaves_no_folder(train, tmp_path, capsys):

@@ -1,5 +1,6 @@
 """Plugins written for ms-swift."""
 
+import json
 import textwrap
 
 import pytest
@@ -146,6 +147,18 @@ def test_an_environment_gives_the_prompt_and_the_last_reward(qwen, tmp_path):
     )
     assert [t.infos["gym_done"] for t in played] == [True, False] and played[0].infos["step_rewards"] == [-0.25, 1]
     assert (tmp_path / "closed").read_text() == "xx"
+
+
+@pytest.mark.parametrize(("rules", "system"), [("Digits.", "Digits."), ("", "Be brief.")])
+def test_env_config_may_be_a_cell_of_json_and_a_system_prompt_fills_in(qwen, tmp_path, rules, system):
+    columns = {"secret": 7, "Env_Config": json.dumps({"rules": rules})}
+    options = dict(columns=columns, gym_env="guess", system="Be brief.")
+    tokenizer, _, (played,) = play(qwen, tmp_path, {"Q1": ["1", "7"]}, GUESSING, **options)
+    assert (
+        tokenizer.decode(played.prompt_ids)
+        == f"<|im_start|>system\n{system}{END}\n<|im_start|>user\nGuess for Q1{NEXT}"
+    )
+    assert [message["content"] for message in played.replies] == ["1", "No.", "7"]
 
 
 def test_environments_are_closed_after_an_error(qwen, tmp_path):
