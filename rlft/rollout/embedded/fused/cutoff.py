@@ -14,7 +14,7 @@ from torch import Tensor
 from rlft.rollout.embedded.fused.launch import await_inputs, overlap
 from rlft.rollout.engine import Sampling
 
-CHUNK, SLICE = 4096, 512
+CHUNK, SLICE = 8192, 512
 BITS = 4  # per round
 
 

@@ -62,7 +62,7 @@ def _pick(scores, uniform):
     return tl.argmax((sums > uniform * tl.max(sums)).to(tl.int32), 0)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["uniforms"])  # an odd number of rows moves their alignment
 def _pick_token(logits, cutoffs, log_masses, vocab, blocks, scale, uniforms, tokens, logprobs, SIZE: tl.constexpr):
     row, index = tl.program_id(0), tl.arange(0, SIZE)  # there are at most SIZE blocks
     pair = log_masses + 2 * (row * blocks + index)
