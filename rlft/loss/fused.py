@@ -7,7 +7,6 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from functools import cache
 from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
@@ -15,6 +14,7 @@ import torch
 from torch import Tensor
 
 from rlft.errors import UserError
+from rlft.hardware import gpu_generation
 from rlft.loss.gradients import Gradients, spans
 from rlft.loss.head import Head, Scores, TorchSoftmax
 
@@ -83,14 +83,9 @@ def prepare_operands(
 def _uses_triton(head: Head, device: torch.device) -> bool:
     if head.backend != "auto":
         return head.backend == "triton"
-    if device.type != "cuda" or torch.version.hip or head.weight.dtype == torch.float64:
+    if torch.version.hip or head.weight.dtype == torch.float64:
         return False
-    return _has_bf16_kernels(device)
-
-
-@cache
-def _has_bf16_kernels(device: torch.device) -> bool:
-    return sys.platform == "linux" and torch.cuda.get_device_capability(device) >= (8, 0)
+    return sys.platform == "linux" and gpu_generation(device) >= 8
 
 
 def _aligned(matrix: Tensor, dtype: torch.dtype) -> Tensor:

@@ -6,13 +6,13 @@ largest logit. The retry is always launched and normally finds nothing to do, so
 """
 
 import math
-from functools import cache
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
+from rlft.hardware import gpu_generation, processors
 from rlft.loss import kernels
 from rlft.loss.head import Head, Scores, Slope, TorchSoftmax
 
@@ -33,19 +33,10 @@ PORTABLE = Tiling(128, 128, 64, stages=3)
 FP32 = Tiling(128, 64, 32, stages=2)
 
 
-@cache
-def _hardware(device: torch.device) -> tuple[int, int]:
-    """The architecture's major number and the count of multiprocessors. Triton's interpreter gets small ones."""
-    if device.type != "cuda":
-        return 0, 2
-    properties = torch.cuda.get_device_properties(device)
-    return properties.major, properties.multi_processor_count
-
-
 def choose_tiling(weight: Tensor) -> Tiling:
     if weight.dtype == torch.float32:
         return FP32
-    return HOPPER if _hardware(weight.device)[0] == 9 and weight.shape[1] % 8 == 0 else PORTABLE
+    return HOPPER if gpu_generation(weight.device) == 9 and weight.shape[1] % 8 == 0 else PORTABLE
 
 
 class _Chunk(NamedTuple):
@@ -62,7 +53,7 @@ class TritonSoftmax(TorchSoftmax):
     def __init__(self, head: Head, temperature: float) -> None:
         super().__init__(head, temperature)
         self.vocab, self.width = head.weight.shape
-        self.tiling, self.processors = choose_tiling(head.weight), _hardware(head.weight.device)[1]
+        self.tiling, self.processors = choose_tiling(head.weight), processors(head.weight.device)
         self.column_tiles = math.ceil(self.vocab / self.tiling.columns)
         self.out_width = math.ceil(self.vocab / 64) * 64
         self.gain = head.scale / temperature

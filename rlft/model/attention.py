@@ -1,6 +1,7 @@
 """Attention over a packed pass, in which each row sees its shared prompt and itself."""
 
 import inspect
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from torch.nn.attention.varlen import varlen_attn
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
 
+from rlft.hardware import gpu_generation
 from rlft.model.packing import Segments
 
 # Not cuDNN's, which plans again for each new length.
@@ -39,27 +41,25 @@ def packed_attention(
 ) -> tuple[Tensor, None]:
     # squeeze, unlike [0], has a backward pass that copies nothing.
     query, key, value = (states.squeeze(0).transpose(0, 1) for states in (query, key, value))
-    key, value = key.index_select(0, segments.key_index), value.index_select(0, segments.key_index)
-    attend = _flash if _has_flash(query) else _segment_by_segment
-    return attend(query, key, value, segments, scaling, sliding_window)[None], None
+    return _fastest_attention(query)(query, key, value, segments, scaling, sliding_window)[None], None
 
 
-def _has_flash(query: Tensor) -> bool:
-    return (
-        query.is_cuda
-        and query.dtype != torch.float32
-        and query.shape[-1] % 8 == 0
-        and torch.cuda.get_device_capability(query.device) >= (8, 0)
-    )
+def _fastest_attention(query: Tensor) -> Callable[..., Tensor]:
+    size = query.shape[-1]
+    generation = 0 if query.dtype == torch.float32 else gpu_generation(query.device)
+    if generation == 9 and size in (16, 32, 64, 128) and query.numel() < 2**31:  # FlashAttention 2 predates Hopper
+        from rlft.model.triton_attention import attend  # Triton is only installed on Linux
+
+        return attend
+    return _flash if generation >= 8 and size % 8 == 0 else _segment_by_segment
 
 
 def _flash(query: Tensor, key: Tensor, value: Tensor, segments: Segments, scale: float, window: int | None) -> Tensor:
-    longest = max(segments.query_lengths), max(segments.key_lengths)
-    reach = (window - 1 if window else -1, 0)
+    key, value = (states.index_select(0, segments.key_index) for states in (key, value))
+    longest, reach = (max(segments.lengths), max(segments.key_lengths)), (window - 1 if window else -1, 0)
     output = varlen_attn(
-        query, key, value, segments.query_starts, segments.key_starts, *longest,
-        scale=scale, window_size=reach, **_GROUPED_HEADS,
-    )  # fmt: skip
+        query, key, value, *segments.bounds, *longest, scale=scale, window_size=reach, **_GROUPED_HEADS
+    )
     assert isinstance(output, Tensor)
     return output
 
@@ -68,11 +68,12 @@ def _segment_by_segment(
     query: Tensor, key: Tensor, value: Tensor, segments: Segments, scale: float, window: int | None
 ) -> Tensor:
     if window not in segments.masks:
-        shapes = zip(segments.query_lengths, segments.key_lengths, strict=True)
+        shapes = zip(segments.lengths, segments.key_lengths, strict=True)
         segments.masks[window] = [_causal_mask(queries, keys, window, query) for queries, keys in shapes]
+    key, value = (states.index_select(0, segments.key_index) for states in (key, value))
     if query.is_cuda:  # the only CUDA kernel that takes a mask without storing all scores needs equal head counts
         key, value = (states.repeat_interleave(query.shape[1] // states.shape[1], 1) for states in (key, value))
-    queries = query.transpose(0, 1)[None].split(segments.query_lengths, 2)
+    queries = query.transpose(0, 1)[None].split(segments.lengths, 2)
     keys, values = (states.transpose(0, 1)[None].split(segments.key_lengths, 2) for states in (key, value))
     outputs = [
         scaled_dot_product_attention(*inputs, scale=scale, enable_gqa=not query.is_cuda)

@@ -2,8 +2,11 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import accumulate, groupby
+from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -21,16 +24,42 @@ class Tokens:
         return len(self.prompt_ids) + len(self.token_ids) - 1
 
 
-@dataclass
-class Segments:
-    """Who attends to whom in a packed pass. A segment's queries are the last of its keys."""
+class Span(NamedTuple):
+    """A run of packed tokens. Each sees the `shared` tokens at `shared_start`, and then the run up to itself."""
 
-    query_lengths: list[int]
-    key_lengths: list[int]
-    query_starts: Tensor  # [segments + 1]
-    key_starts: Tensor  # [segments + 1]
-    key_index: Tensor  # [sum(key_lengths)], the packed position of each key
-    masks: dict[int | None, list[Tensor]] = field(default_factory=dict)  # per window, shared by the layers
+    start: int
+    length: int
+    shared_start: int
+    shared: int
+
+
+@dataclass(eq=False)
+class Segments:
+    """Who attends to whom in a packed pass. The layers share what is derived from it."""
+
+    spans: list[Span]
+    device: torch.device
+    masks: dict[int | None, list[Tensor]] = field(default_factory=dict)  # per window
+
+    @cached_property
+    def lengths(self) -> list[int]:
+        return [span.length for span in self.spans]
+
+    @cached_property
+    def key_lengths(self) -> list[int]:
+        return [span.shared + span.length for span in self.spans]
+
+    @cached_property
+    def key_index(self) -> Tensor:
+        """[sum(key_lengths)], the packed position of each segment's keys in turn."""
+        runs = (run for span in self.spans for run in (span[2:], span[:2]))
+        return to_device(torch.cat([torch.arange(start, start + length) for start, length in runs]), self.device)
+
+    @cached_property
+    def bounds(self) -> list[Tensor]:
+        """Where the segments' queries, and their keys in `key_index`, start and end: [segments + 1] each."""
+        sums = ([0, *accumulate(lengths)] for lengths in (self.lengths, self.key_lengths))
+        return [to_device(torch.tensor(each, dtype=torch.int32), self.device) for each in sums]
 
 
 @dataclass
@@ -52,32 +81,27 @@ def pack(rows: Sequence[Tokens], device: torch.device) -> Pass:
 
     A prompt's last token opens each of its rows, so that a row's positions predict exactly its completion.
     """
-    ids, positions, keys, scored = [], [], [], []
+    ids, positions, scored, spans = [], [], [], []
     size = 0
     for prompt_ids, group in groupby(rows, lambda row: row.prompt_ids):
-        prompt, shared = torch.tensor(prompt_ids), len(prompt_ids) - 1
-        shared_keys = torch.arange(size, size + shared)
-        size += shared
+        prompt, shared_start, shared = np.array(prompt_ids), size, len(prompt_ids) - 1
         if shared:
             ids.append(prompt[:-1])
-            positions.append(torch.arange(shared))
-            keys.append(shared_keys)
+            positions.append(np.arange(shared))
+            spans.append(Span(size, shared, 0, 0))
+            size += shared
         for row in group:
-            own = torch.arange(len(row.token_ids))
-            ids.append(torch.cat([prompt[-1:], row.token_ids[:-1]]))
+            own = np.arange(len(row.token_ids))
+            ids += [prompt[-1:], row.token_ids.numpy()[:-1]]
             positions.append(own + shared)
-            keys.append(torch.cat([shared_keys, own + size]))
-            scored.append(own[row.loss_mask] + size)
+            scored.append(own[row.loss_mask.numpy()] + size)
+            spans.append(Span(size, len(own), shared_start, shared))
             size += len(own)
 
-    def joined(parts: list[Tensor]) -> Tensor:
-        return to_device(torch.cat(parts), device)
+    def joined(parts: list[np.ndarray]) -> Tensor:
+        return to_device(torch.from_numpy(np.concatenate(parts)), device)
 
-    def starts(lengths: list[int]) -> Tensor:
-        return to_device(torch.tensor([0, *accumulate(lengths)], dtype=torch.int32), device)
-
-    query_lengths, key_lengths = [len(part) for part in ids], [len(part) for part in keys]
-    segments = Segments(query_lengths, key_lengths, starts(query_lengths), starts(key_lengths), joined(keys))
+    segments = Segments(spans, device)
     return Pass(joined(ids)[None], joined(positions)[None], segments, joined(scored), _targets(rows, device))
 
 
@@ -93,4 +117,5 @@ def pad(rows: Sequence[Tokens], device: torch.device) -> Pass:
 
 
 def _targets(rows: Sequence[Tokens], device: torch.device) -> Tensor:
-    return to_device(torch.cat([row.token_ids[row.loss_mask] for row in rows]), device)
+    token_ids, loss_mask = torch.cat([row.token_ids for row in rows]), torch.cat([row.loss_mask for row in rows])
+    return to_device(token_ids[loss_mask], device)

@@ -15,11 +15,11 @@ from rlft.errors import UserError
 from rlft.loss import Head, LossOutput, score_tokens
 from rlft.model.attention import PACKABLE, PACKED_ATTENTION, SDPA_KERNELS
 from rlft.model.head import find_output_layer
-from rlft.model.layers import FUSABLE, checkpointed_layers, fused_adapters, fused_layers
+from rlft.model.layers import FUSABLE, checkpointed_layers, fused_layers
+from rlft.model.linear import fused_linears
 from rlft.model.lora import TRAINED, causal_lm, lora_layers
 from rlft.model.overrides import Override, overridden
 from rlft.model.packing import Tokens, pack, pad
-from rlft.model.summing import summing_linears
 
 logger = logging.getLogger(__name__)
 
@@ -35,6 +35,7 @@ class Policy:
     ) -> None:
         self.model, self.device, self.adapter = model, device, adapter
         self.lm = causal_lm(model)
+        self._sums: Mapping[Tensor, Tensor] = {}
         self.output_layer = find_output_layer(self.lm, device)
         self.dtype: torch.dtype = self.output_layer.linear.weight.dtype
         family = self.lm.config.model_type if type(self.lm).__module__.startswith("transformers.models.") else None
@@ -57,11 +58,11 @@ class Policy:
         active = [self.adapter] if self.adapter else []
         # peft's own switches also flip requires_grad.
         self._adapters: list[Override] = [(layer, "_active_adapter", active) for layer in lora_layers(self.lm)]
-        self._fast = list(fused_adapters(self.lm, self.adapter)) if self.adapter else []
+        self._fast = list(fused_linears(self.lm, self.adapter, lambda weight: self._sums.get(weight)))
         if packed:
             self._fast.append((self.lm.config, "_attn_implementation_internal", PACKED_ATTENTION))
         if fused:
-            self._fast.extend(fused_layers(self.lm))
+            self._fast.extend(fused_layers(self.lm, self.device))
 
     def read(self, rows: Sequence[Tokens], reader: Reader[T]) -> T:
         """What `reader` makes of the unmasked completion tokens, without gradients."""
@@ -87,8 +88,8 @@ class Policy:
             outputs.append(loss(*inputs))
             return (outputs[0].loss,)
 
-        summing = summing_linears(self.lm, sums) if sums else ()
-        with self._in_pass(checkpointing), overridden(summing):  # recomputed layers run during the backward pass
+        # Recomputed layers run during the backward pass.
+        with self._in_pass(checkpointing), overridden([(self, "_sums", sums or {})]):
             (self._forward(rows, read)[0] * loss_scale).backward()
         return outputs[0]
 

@@ -74,7 +74,7 @@ def test_every_tiling_over_several_tiles(tiling):
 
 def test_a_hidden_gradient_summed_in_quarters():
     case = make_case((32,), width=1024, vocab=77, backend="triton")
-    with patch.object(triton_softmax, "_hardware", return_value=(0, 1)), patch("torch.bmm", wraps=torch.bmm) as bmm:
+    with patch.object(triton_softmax, "processors", return_value=1), patch("torch.bmm", wraps=torch.bmm) as bmm:
         assert_matches_reference(case)
     assert bmm.called
 

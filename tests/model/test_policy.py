@@ -105,7 +105,6 @@ def test_scores_and_gradients_match_a_plain_forward(family, config):
 def test_fused_layers_match_a_plain_forward(family, monkeypatch):
     if DEVICE.type == "cpu":  # Triton's interpreter has no libdevice, and leaves float arguments as Python's
         monkeypatch.setattr("liger_kernel.transformers.functional.liger_swiglu", lambda a, b: a * a.sigmoid() * b)
-        monkeypatch.setattr("liger_kernel.ops.rms_norm.rsqrt", lambda x: tl.rsqrt(x))
         monkeypatch.setattr("liger_kernel.ops.geglu.tanh", lambda x: 2 / (1 + tl.exp(-2 * x)) - 1)
     model = make_model(family, **OTHERS.get(family, {}), num_hidden_layers=2).to(DEVICE)
     model.set_attn_implementation("eager")
@@ -130,12 +129,17 @@ def test_flash_attention_and_fused_layers_match_in_half_precision(family, dtype)
     assert_matches_plain(policy, 0.05 if dtype == torch.bfloat16 else 0.01, plain=exact)
 
 
+def with_adapter(model):
+    model = make_trainable(model, TunerArguments(), seed=0)
+    for parameter in adapter_parameters(model, "default"):
+        torch.nn.init.normal_(parameter, std=0.05)
+    return model
+
+
 @pytest.mark.parametrize("padding_free", [True, False])
 @pytest.mark.parametrize("checkpointing", [True, False])
 def test_lora_and_checkpointing_match_a_plain_forward(padding_free, checkpointing):
-    model = make_trainable(make_model().to(DEVICE), TunerArguments(), seed=0)
-    for parameter in adapter_parameters(model, "default"):
-        torch.nn.init.normal_(parameter, std=0.05)
+    model = with_adapter(make_model("qwen2").to(DEVICE))
     policy = Policy(model, DEVICE, PerformanceArguments(padding_free=padding_free))
     assert_matches_plain(policy, 1e-4, checkpointing=checkpointing)
 
@@ -151,16 +155,19 @@ def test_qlora_has_the_gradient_of_its_dequantised_model(model_dir):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("checkpointing", [True, False])
-def test_linear_layers_add_autograds_gradient_to_their_sums(dtype, checkpointing):
+@pytest.mark.parametrize("lora", [True, False])
+def test_linear_layers_add_autograds_gradient_to_their_sums(dtype, checkpointing, lora):
     model = make_model("qwen2", dtype).to(DEVICE)
+    model = with_adapter(model) if lora else model
     policy = Policy(model, DEVICE, PerformanceArguments())
     policy.learn(make_rows(), probe_loss, loss_scale=2)
     expected = take_gradients(model)
-    sums = {parameter: torch.zeros_like(parameter, dtype=torch.float32) for parameter in model.parameters()}
+    trained = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
+    sums = {parameter: torch.zeros_like(parameter, dtype=torch.float32) for parameter in trained.values()}
     for _ in range(2):
         policy.learn(make_rows(), probe_loss, checkpointing=checkpointing, sums=sums)
-    assert model.model.layers[0].mlp.up_proj.weight.grad is None
-    actual = {name: (sums[p] + (0 if p.grad is None else p.grad)).cpu() for name, p in model.named_parameters()}
+    assert all(parameter.grad is None for name, parameter in trained.items() if "up_proj" in name)
+    actual = {name: (sums[p] + (0 if p.grad is None else p.grad)).cpu() for name, p in trained.items()}
     assert relative_error(actual, expected) < (1e-5 if dtype == torch.float32 else 0.02)
 
 

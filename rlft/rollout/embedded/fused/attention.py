@@ -13,7 +13,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from rlft.rollout.embedded.fused.launch import await_inputs, overlap, processors
+from rlft.hardware import processors
+from rlft.rollout.embedded.fused.launch import await_inputs, overlap
 from rlft.rollout.embedded.fused.linear import sum_parts
 
 HEADS_PER_PROGRAM = 4

@@ -9,11 +9,13 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
+from rlft.hardware import gpu_generation
+
 
 @cache
 def overlap(device: torch.device) -> dict[str, bool]:
     """Launch options that, from Hopper on, start a kernel while the one before it still runs."""
-    supported = device.type == "cuda" and torch.cuda.get_device_capability(device) >= (9, 0)
+    supported = gpu_generation(device) >= 9
     return {"OVERLAP": supported, "launch_pdl": supported}
 
 
@@ -25,20 +27,12 @@ def await_inputs(OVERLAP: tl.constexpr) -> None:
         gdc_wait()
 
 
-def processors(device: torch.device) -> int:
-    return _properties(device)["multiprocessor_count"]
-
-
+@cache
 def shared_memory(device: torch.device) -> int:
     """The most bytes that one program can have."""
-    return _properties(device)["max_shared_mem"]
-
-
-@cache
-def _properties(device: torch.device) -> dict[str, int]:
-    if device.type != "cuda":  # Triton's interpreter gets a few processors, so that it also splits its work
-        return {"multiprocessor_count": 8, "max_shared_mem": 0}
-    return triton.runtime.driver.active.utils.get_device_properties(device.index)
+    if device.type != "cuda":
+        return 0
+    return triton.runtime.driver.active.utils.get_device_properties(device.index)["max_shared_mem"]
 
 
 def capture(step: Callable[[], None], device: torch.device) -> Callable[[], None]:

@@ -13,7 +13,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from rlft.rollout.embedded.fused.launch import await_inputs, overlap, processors, shared_memory
+from rlft.hardware import processors
+from rlft.rollout.embedded.fused.launch import await_inputs, overlap, shared_memory
 
 BLOCK_OUTPUTS = 64
 MAX_PARTS = 8

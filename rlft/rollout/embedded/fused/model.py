@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from rlft.hardware import gpu_generation
 from rlft.model.lora import lora_layers
 from rlft.rollout.embedded.forward import Forward
 from rlft.rollout.embedded.fused.attention import attend, rotate_and_store
@@ -32,7 +33,7 @@ def is_supported(forward: Forward) -> bool:
 def _experts_stay_on_device(forward: Forward) -> bool:
     """Experts run as transformers wrote them. A graph can hold that only where the host never reads the routing."""
     grouped = forward.config._experts_implementation == "grouped_mm" and forward.dtype == torch.bfloat16
-    return grouped and forward.device.type == "cuda" and torch.cuda.get_device_capability(forward.device)[0] == 9
+    return grouped and gpu_generation(forward.device) == 9
 
 
 class FusedModel:

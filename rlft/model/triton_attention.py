@@ -1,0 +1,245 @@
+"""Flash attention over a packed pass, in which rows read their shared prompt where it lies.
+
+A tile's query rows run over (token, head of one key head's group), so that short segments still fill their tiles and a
+key's gradient sums over its heads by itself. Scores are in base 2.
+"""
+
+# Triton reads annotations as device types, so only compile-time constants have them.
+# mypy: allow-untyped-defs, allow-incomplete-defs
+
+import math
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from rlft.model.packing import Segments, to_device
+
+LOG2_E = tl.constexpr(1 / math.log(2))
+
+
+class Tiling(NamedTuple):
+    own: int  # the rows or keys whose result a program writes
+    step: int  # how many of the other kind it reads at a time
+    options: dict[str, int]
+
+
+# Each leaves room for two programs on a processor, so that one's products overlap the other's softmax.
+FORWARD = Tiling(128, 64, {"num_warps": 8, "num_stages": 2, "maxnreg": 128})
+BACKWARD = Tiling(64, 64, {"num_warps": 4, "num_stages": 2})
+
+
+def attend(query: Tensor, key: Tensor, value: Tensor, segments: Segments, scale: float, window: int | None) -> Tensor:
+    """All tensors are [tokens, heads, head size]. The head size is a power of two."""
+    return _Attention.apply(query.contiguous(), key.contiguous(), value.contiguous(), segments, scale, window)
+
+
+class _Attention(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, query: Tensor, key: Tensor, value: Tensor, segments: Segments, scale: float, window: int | None
+    ) -> Tensor:
+        tokens, kv_heads, size = key.shape
+        group = query.shape[1] // kv_heads
+        out, log_sums = torch.empty_like(query), query.new_empty(kv_heads, tokens * group, dtype=torch.float32)
+        ctx.segments, ctx.group, ctx.shape = segments, group, (tokens, float(scale), window, kv_heads, group, size)
+        tiles = _query_tiles(segments, group, FORWARD.own)
+        _forward[(len(tiles) * kv_heads,)](
+            query, key, value, out, log_sums, tiles, *ctx.shape, *FORWARD[:2], **FORWARD.options
+        )
+        ctx.save_for_backward(query, key, value, out, log_sums)
+        return out
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, out_grad: Tensor) -> tuple[Tensor | None, ...]:
+        (query, key, value, out, log_sums), out_grad = ctx.saved_tensors, out_grad.contiguous()
+        means, query_grad = torch.empty_like(log_sums), torch.empty_like(query)
+        sums = key.new_zeros(2, *key.shape, dtype=torch.float32)  # each row of a group adds to its prompt's keys
+        _mean_slopes[triton.cdiv(means.shape[1], 32), len(means)](out, out_grad, means, *ctx.shape, 32)
+        by_key, by_query = (tiles(ctx.segments, ctx.group, BACKWARD.own) for tiles in (_key_tiles, _query_tiles))
+        _backward[((len(by_key) + len(by_query)) * len(means),)](
+            query, key, value, out_grad, log_sums, means, query_grad, *sums, by_key, by_query, len(by_key),
+            *ctx.shape, *BACKWARD[:2], **BACKWARD.options,
+        )  # fmt: skip
+        return query_grad, *sums.to(key.dtype), None, None, None
+
+
+@lru_cache(maxsize=4)  # the layers of a pass share their tiles
+def _query_tiles(segments: Segments, group: int, size: int) -> Tensor:
+    tiles = _cut(segments, np.array(segments.lengths) * group, size)
+    *_, shared, first = tiles.T
+    return _costliest_first(tiles, shared + first // group, segments)
+
+
+@lru_cache(maxsize=4)
+def _key_tiles(segments: Segments, group: int, size: int) -> Tensor:
+    tiles = _cut(segments, np.array(segments.key_lengths), size)
+    _, length, _, shared, first = tiles.T
+    return _costliest_first(tiles, length - np.maximum(first - shared, 0), segments)
+
+
+def _cut(segments: Segments, extents: np.ndarray, size: int) -> np.ndarray:
+    """[tiles, 5]: each tile's segment as `Segments.spans` gives it, and the tile's first row or key in it."""
+    firsts = [np.arange(0, extent, size) for extent in extents]
+    return np.column_stack([np.repeat(segments.spans, [len(part) for part in firsts], 0), np.concatenate(firsts)])
+
+
+def _costliest_first(tiles: np.ndarray, costs: np.ndarray, segments: Segments) -> Tensor:
+    """Otherwise a long tile could start last, and leave the rest of the GPU waiting."""
+    return to_device(torch.from_numpy(tiles[np.argsort(-costs, kind="stable")]).int(), segments.device)
+
+
+@triton.jit
+def _read_tile(tiles, index):
+    fields = tiles + 5 * index
+    return tl.load(fields), tl.load(fields + 1), tl.load(fields + 2), tl.load(fields + 3), tl.load(fields + 4)
+
+
+@triton.jit
+def _row_offsets(rows, start, kv_head, KV_HEADS: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr):
+    heads = ((start + rows // GROUP) * KV_HEADS + kv_head) * GROUP + rows % GROUP
+    return heads[:, None] * SIZE + tl.arange(0, SIZE)[None, :]
+
+
+@triton.jit
+def _key_offsets(positions, start, shared_start, shared, kv_head, KV_HEADS: tl.constexpr, SIZE: tl.constexpr):
+    tokens = positions + tl.where(positions < shared, shared_start, start - shared)
+    return (tokens * KV_HEADS + kv_head)[:, None] * SIZE + tl.arange(0, SIZE)[None, :]
+
+
+@triton.jit
+def _masked(scores, distances, window):
+    """`distances` run from each key to its query."""
+    visible = distances >= 0
+    if window is not None:
+        visible &= distances < window
+    return tl.where(visible, scores, -float("inf"))
+
+
+@triton.jit
+def _key_range(first, length, shared, window, GROUP: tl.constexpr, OWN: tl.constexpr):
+    """The positions of the first and last key that a tile of query rows sees, and of the first that not all do."""
+    lowest, highest = shared + first // GROUP, shared + tl.minimum((first + OWN - 1) // GROUP, length - 1)
+    if window is None:
+        return 0, highest, lowest + 1
+    else:
+        return tl.maximum(lowest - window + 1, 0), highest, 0
+
+
+@triton.jit(do_not_specialize=["tokens", "window"])
+def _forward(
+    queries, keys, values, out, log_sums, tiles, tokens, scale, window,
+    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr, OWN: tl.constexpr, STEP: tl.constexpr,
+):  # fmt: skip
+    start, length, shared_start, shared, first = _read_tile(tiles, tl.program_id(0) // KV_HEADS)
+    kv_head = tl.program_id(0) % KV_HEADS
+    rows = tl.minimum(first + tl.arange(0, OWN), length * GROUP - 1)  # those past the end repeat the last
+    own = _row_offsets(rows, start, kv_head, KV_HEADS, GROUP, SIZE)
+    q = tl.load(queries + own)
+    peak, mass = tl.full((OWN,), -1e30, tl.float32), tl.zeros((OWN,), tl.float32)
+    total = tl.zeros((OWN, SIZE), tl.float32)
+    begin, last, edge = _key_range(first, length, shared, window, GROUP, OWN)
+    for position in range(begin, last + 1, STEP):
+        positions = position + tl.arange(0, STEP)
+        other = _key_offsets(tl.minimum(positions, last), start, shared_start, shared, kv_head, KV_HEADS, SIZE)
+        scores = tl.dot(q, tl.load(keys + other).T)
+        if position + STEP > edge:
+            scores = _masked(scores, (shared + rows // GROUP)[:, None] - positions[None, :], window)
+        higher = tl.maximum(peak, tl.max(scores, 1) * (scale * LOG2_E))
+        weights, decay = tl.exp2(scores * (scale * LOG2_E) - higher[:, None]), tl.exp2(peak - higher)
+        total = tl.dot(weights.to(q.dtype), tl.load(values + other), total * decay[:, None])
+        peak, mass = higher, mass * decay + tl.sum(weights, 1)
+    tl.store(out + own, total * (1 / mass)[:, None])
+    tl.store(log_sums + (kv_head * tokens + start) * GROUP + rows, peak + tl.log2(mass))
+
+
+@triton.jit(do_not_specialize=["tokens", "window"])
+def _mean_slopes(
+    out, out_grads, means, tokens, scale, window,
+    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr, OWN: tl.constexpr,
+):  # fmt: skip
+    """Each row's mean, under its attention, of the gradient with respect to its weights."""
+    rows, kv_head = tl.minimum(tl.program_id(0) * OWN + tl.arange(0, OWN), tokens * GROUP - 1), tl.program_id(1)
+    own = _row_offsets(rows, 0, kv_head, KV_HEADS, GROUP, SIZE)
+    products = tl.load(out + own).to(tl.float32) * tl.load(out_grads + own).to(tl.float32)
+    tl.store(means + kv_head * tokens * GROUP + rows, tl.sum(products, 1))
+
+
+@triton.jit(do_not_specialize=["key_tile_count", "tokens", "window"])
+def _backward(
+    queries, keys, values, out_grads, log_sums, means, query_grads, key_grads, value_grads,
+    key_tiles, query_tiles, key_tile_count, tokens, scale, window,
+    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr, OWN: tl.constexpr, STEP: tl.constexpr,
+):  # fmt: skip
+    """One launch, so that the many short tiles of queries fill the gaps between the few long ones of keys."""
+    index, kv_head = tl.program_id(0) // KV_HEADS, tl.program_id(0) % KV_HEADS
+    inputs = queries, keys, values, out_grads, log_sums + kv_head * tokens * GROUP, means + kv_head * tokens * GROUP
+    if index < key_tile_count:
+        tile = _read_tile(key_tiles, index)
+        _key_gradients(inputs, key_grads, value_grads, tile, kv_head, scale, window, KV_HEADS, GROUP, SIZE, OWN, STEP)
+    else:
+        tile = _read_tile(query_tiles, index - key_tile_count)
+        _query_gradients(inputs, query_grads, tile, kv_head, scale, window, KV_HEADS, GROUP, SIZE, OWN, STEP)
+
+
+@triton.jit
+def _key_gradients(
+    inputs, key_grads, value_grads, tile, kv_head, scale, window,
+    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr, OWN: tl.constexpr, STEP: tl.constexpr,
+):  # fmt: skip
+    queries, keys, values, out_grads, log_sums, means = inputs
+    start, length, shared_start, shared, first = tile
+    positions, last = first + tl.arange(0, OWN), shared + length - 1
+    own = _key_offsets(tl.minimum(positions, last), start, shared_start, shared, kv_head, KV_HEADS, SIZE)
+    k, v = tl.load(keys + own), tl.load(values + own)
+    k_total, v_total = tl.zeros((OWN, SIZE), tl.float32), tl.zeros((OWN, SIZE), tl.float32)
+    end, edge = length * GROUP, (first + OWN - 1 - shared) * GROUP  # rows from `edge` on see all these keys
+    if window is not None:
+        end, edge = tl.minimum(end, edge + window * GROUP), end
+    for row in range(tl.maximum(first - shared, 0) * GROUP, end, STEP):
+        rows = row + tl.arange(0, STEP)
+        other = _row_offsets(tl.minimum(rows, end - 1), start, kv_head, KV_HEADS, GROUP, SIZE)
+        q, out_grad = tl.load(queries + other), tl.load(out_grads + other)
+        log_sum = tl.load(log_sums + start * GROUP + rows, rows < end, float("inf"))
+        mean = tl.load(means + start * GROUP + rows, rows < end, 0.0)
+        scores = tl.dot(k, q.T)
+        if row < edge:
+            reach = None if window is None else window * GROUP
+            scores = _masked(scores, rows[None, :] - ((positions - shared) * GROUP)[:, None], reach)
+        weights = tl.exp2(scores * (scale * LOG2_E) - log_sum[None, :])
+        v_total = tl.dot(weights.to(q.dtype), out_grad, v_total)
+        slopes = weights * (tl.dot(v, out_grad.T) - mean[None, :])
+        k_total = tl.dot(slopes.to(q.dtype), q, k_total)
+    tl.atomic_add(key_grads + own, k_total * scale, (positions <= last)[:, None], sem="relaxed")
+    tl.atomic_add(value_grads + own, v_total, (positions <= last)[:, None], sem="relaxed")
+
+
+@triton.jit
+def _query_gradients(
+    inputs, query_grads, tile, kv_head, scale, window,
+    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr, OWN: tl.constexpr, STEP: tl.constexpr,
+):  # fmt: skip
+    queries, keys, values, out_grads, log_sums, means = inputs
+    start, length, shared_start, shared, first = tile
+    rows = tl.minimum(first + tl.arange(0, OWN), length * GROUP - 1)
+    own = _row_offsets(rows, start, kv_head, KV_HEADS, GROUP, SIZE)
+    q, out_grad = tl.load(queries + own), tl.load(out_grads + own)
+    log_sum, mean = tl.load(log_sums + start * GROUP + rows), tl.load(means + start * GROUP + rows)
+    total = tl.zeros((OWN, SIZE), tl.float32)
+    begin, last, edge = _key_range(first, length, shared, window, GROUP, OWN)
+    for position in range(begin, last + 1, STEP):
+        positions = position + tl.arange(0, STEP)
+        other = _key_offsets(tl.minimum(positions, last), start, shared_start, shared, kv_head, KV_HEADS, SIZE)
+        k, v = tl.load(keys + other), tl.load(values + other)
+        scores = tl.dot(q, k.T)
+        if position + STEP > edge:
+            scores = _masked(scores, (shared + rows // GROUP)[:, None] - positions[None, :], window)
+        weights = tl.exp2(scores * (scale * LOG2_E) - log_sum[:, None])
+        slopes = weights * (tl.dot(out_grad, v.T) - mean[:, None])
+        total = tl.dot(slopes.to(q.dtype), k, total)
+    tl.store(query_grads + own, total * scale)

@@ -1,0 +1,69 @@
+"""Each fast attention over a packed pass agrees with the plain one."""
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from rlft.model import triton_attention
+from rlft.model.attention import _flash, _segment_by_segment
+from rlft.model.loading import find_device
+from rlft.model.packing import pack
+from tests.model.test_policy import make_rows
+
+DEVICE = find_device()
+
+
+def largest_error(attend, shapes, heads, kv_heads, size, window, dtype):
+    batch = pack(make_rows(shapes), DEVICE)
+    generator, tokens = torch.Generator().manual_seed(0), batch.input_ids.shape[1]
+    *inputs, upstream = (
+        torch.randn(tokens, count, size, generator=generator).to(DEVICE, dtype)
+        for count in (heads, kv_heads, kv_heads, heads)
+    )
+
+    def results(attend, dtype):
+        leaves = [each.detach().to(dtype).requires_grad_() for each in inputs]
+        output = attend(*leaves, batch.segments, 2 * size**-0.5, window)
+        return output, *torch.autograd.grad(output, leaves, upstream.to(dtype))
+
+    exact = results(_segment_by_segment, torch.float64)
+    # Per token, so that one wrong row at a tile's edge cannot hide in a mean.
+    return max(
+        ((got - wanted).flatten(1).norm(dim=1).max() / wanted.flatten(1).norm(dim=1).max().clamp(min=1)).item()
+        for got, wanted in zip(results(attend, dtype), exact, strict=True)
+    )
+
+
+groups = st.tuples(st.integers(1, 40), st.lists(st.integers(1, 40), min_size=1, max_size=2))
+
+
+@pytest.mark.skipif(DEVICE.type == "cuda", reason="for the interpreter: a GPU would compile each example")
+@settings(max_examples=12)
+@given(
+    st.lists(groups, min_size=1, max_size=2),
+    st.sampled_from([(1, 1), (3, 1), (4, 2)]),
+    st.sampled_from([None, None, 1, 7, 33]),
+)
+def test_the_triton_kernels_match_across_the_edges_of_tiles(shapes, heads, window):
+    with pytest.MonkeyPatch.context() as patch:
+        for name in ("FORWARD", "BACKWARD"):
+            patch.setattr(triton_attention, name, triton_attention.Tiling(32, 16, {}))
+        assert largest_error(triton_attention.attend, shapes, *heads, 16, window, torch.float32) < 1e-5
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("attend", [triton_attention.attend, _flash])
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "size", "window", "dtype"),
+    [
+        (12, 2, 128, None, torch.bfloat16),
+        (14, 2, 64, None, torch.bfloat16),
+        (32, 8, 128, 200, torch.bfloat16),
+        (4, 4, 64, None, torch.float16),
+    ],
+)
+def test_half_precision_matches_float64_at_real_sizes(attend, heads, kv_heads, size, window, dtype):
+    shapes = ((301, (1, 700, 128, 43)), (1, (257,)), (129, (64, 5)))
+    error = largest_error(attend, shapes, heads, kv_heads, size, window, dtype)
+    assert error < (0.02 if dtype == torch.bfloat16 else 0.003)
