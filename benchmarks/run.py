@@ -23,7 +23,7 @@ def main() -> None:
     parser.add_argument("--engines", nargs="+", choices=ENGINES, default=list(ENGINES))
     parser.add_argument("--shape", choices=workloads.SHAPES, default="1.5b")
     parser.add_argument("--workload", choices=workloads.WORKLOADS, default="math")
-    parser.add_argument("--steps", type=int, default=5)
+    parser.add_argument("--steps", type=int, default=5, help="odd, because async rollouts end in pairs")
     parser.add_argument("--trl_memory", type=float, default=0.12, help="TRL's vllm_gpu_memory_utilization")
     parser.add_argument("--json", action="store_true", help="print one JSON object as the last line")
     args = parser.parse_args()

@@ -94,15 +94,16 @@ def steps_of(folder):
 
 
 def test_rollouts_are_one_step_stale_corrected_and_resumed(model_dir, tmp_path):
-    settings = job(model_dir, tmp_path, split_dataset_ratio=0.1, eval_steps=2, save_steps=2)
+    """An evaluation after every step lets each rollout end on the weights that it started from."""
+    settings = job(model_dir, tmp_path, split_dataset_ratio=0.1, eval_steps=1, save_steps=2)
     result = rlft.rlhf(**settings)
     first, *later = steps_of(result.folder)
     assert first["rollout/logprob_gap"] < 1e-4
     assert first["rollout_correction/is_weight_mean"] == pytest.approx(1, abs=1e-4)
     assert [line["rollout/staleness"] for line in (first, *later)] == [0, 1, 1, 1]
     for line in later:
-        assert line["rollout/logprob_gap"] > 1e-4 and abs(line["rollout_correction/is_weight_mean"] - 1) > 1e-6
-    assert [evaluation.step for evaluation in result.evaluations] == [0, 2, 4]
+        assert line["rollout/logprob_gap"] > 1e-3 and abs(line["rollout_correction/is_weight_mean"] - 1) > 1e-4
+    assert [evaluation.step for evaluation in result.evaluations] == [0, 1, 2, 3, 4]
     prompts = [line["prompt"] for line in read_log(result.folder, "completions.jsonl")]
     assert len(set(prompts)) == 8
 

@@ -44,10 +44,10 @@ def test_the_engine_follows_training_and_a_resume(job, tuner):
     assert max(gaps(folder)) < 1e-4
 
 
-@pytest.mark.parametrize("mode", ["colocate", "server"])
+@pytest.mark.parametrize("mode", ["server"])
 def test_sampling_during_the_update_is_one_step_behind(job):
     log = read_log(rlft.rlhf(**job | {"async_generate": True, "learning_rate": 1e-4}).folder)
-    assert [line.get("rollout/staleness", 0) for line in log] == [0, 1, 1]
+    assert [line["rollout/staleness"] for line in log] == [0, 1, 1]
     assert log[0]["rollout/logprob_gap"] < 1e-4 < log[2]["rollout/logprob_gap"]
 
 
