@@ -67,9 +67,10 @@ def test_distillation_samples_from_the_student(job, tmp_path):
     ],
     ids=str,
 )
-def test_two_ranks(job, layout, tmp_path):
+def test_two_ranks(job, layout, tmp_path, capfd):
     recipe = tmp_path / "recipe.json"
     recipe.write_text(json.dumps(job | layout | {"reward_funcs": ["tests.trainer.runs.checksum"]}))
     environment = os.environ | {"NPROC_PER_NODE": "2", "VLLM_HOST_IP": "127.0.0.1", "PYTHONPATH": "."}
     subprocess.run([sys.executable, "-m", "rlft_cli", "rlhf", recipe], env=environment, check=True, timeout=600)
+    assert "Traceback" not in capfd.readouterr().err
     assert len(gaps(job["output_dir"])) == 3 and max(gaps(job["output_dir"])) < 1e-4

@@ -86,10 +86,13 @@ class ColocatedEngine:
             with suppress(RuntimeError):  # there may be no room to wake
                 torch.cuda.empty_cache()
                 self.llm.wake_up()
+        core = self.llm.llm_engine.engine_core
         if self.alone:
-            self.llm.llm_engine.engine_core.shutdown()
-        else:  # the above would also destroy the trainer's process group
+            core.shutdown()
+        else:  # the above would also destroy the trainer's process group, and newer releases call it at exit
             self.llm.collective_rpc("shutdown")
+            if hasattr(core, "_finalizer"):
+                core._finalizer.detach()
 
     @contextmanager
     def awake(self) -> Iterator[None]:
