@@ -4,7 +4,7 @@ import json
 import logging
 import math
 import os
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -31,6 +31,7 @@ class Reporter:
         self.folder, self.schedule, self.is_main = folder, schedule, is_main
         self.health = Health()
         self._noted: dict[str, list[float]] = defaultdict(list)
+        self._step_times: deque[float] = deque(maxlen=2)  # overlapping rollouts make slow and quick steps alternate
         self._dashboards: list[Dashboard] = []
         self._closing = ExitStack()
         self._started = perf_counter()
@@ -78,7 +79,8 @@ class Reporter:
             return
         metrics = {name: fmean(values) for name, values in self._noted.items()}
         self._noted = defaultdict(list)
-        left = (self.schedule.total_steps - step) * metrics["step_time"]
+        self._step_times.append(metrics["step_time"])
+        left = (self.schedule.total_steps - step) * fmean(self._step_times)
         clock = {"epoch": step / self.schedule.steps_per_epoch, "elapsed_time": perf_counter() - self._started}
         self.log(step, metrics | clock | {"remaining_time": left})
         headline = "  ".join(f"{name.rpartition('/')[2]} {metrics[name]:.4g}" for name in HEADLINE if name in metrics)
