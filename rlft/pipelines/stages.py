@@ -130,6 +130,9 @@ def _load(job: _Job) -> nn.Module:
     for module in model.modules():
         if isinstance(module, nn.Dropout):
             module.p = 0.0
+        for name, value in vars(module).items():  # attention keeps its rate as a number
+            if name.endswith("dropout") and isinstance(value, float):
+                setattr(module, name, 0.0)
     return _with_exact_updates(model)
 
 

@@ -1,7 +1,6 @@
 """GRPO's checkpoints for one of TRL's trainers, whose own would hold pickles and are not written aside."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from rlft.model.lora import causal_lm
+from rlft.model.overrides import Override, overridden
 from rlft.model.weights import policy_weights
 from rlft.trainer.checkpoint import Checkpoints
 from rlft.trainer.optimizer import MOMENTS
@@ -51,21 +51,16 @@ class StageCheckpoints(Checkpoints):
     dtype: torch.dtype  # of the model as it was loaded
 
     def _write_model(self, folder: Path, tensors: Named) -> None:
-        trained = [each for name, each in self.model.named_parameters() if each.requires_grad and "lora_" not in name]
-        with _rounded(trained, self.dtype):
+        with overridden(_rounded(self.model, self.dtype)):
             if (base := causal_lm(self.model)).can_generate():
                 write_model(folder, self.model, tensors)
             else:  # a reward model is merged, so that it loads as any sequence classifier does
                 write_model(folder, base, policy_weights(self.model))
 
 
-@contextmanager
-def _rounded(parameters: Sequence[nn.Parameter], dtype: torch.dtype) -> Iterator[None]:
-    exact = [parameter.data for parameter in parameters]
-    try:
-        for parameter in parameters:
-            parameter.data = parameter.data.to(dtype)
-        yield
-    finally:
-        for parameter, values in zip(parameters, exact, strict=True):
-            parameter.data = values
+def _rounded(model: nn.Module, dtype: torch.dtype) -> Iterator[Override]:
+    """Copies stand in for the trained weights. Changing a weight's own dtype would cut it off from DDP's hooks."""
+    trained = (weight for name, weight in model.named_parameters() if weight.requires_grad and "lora_" not in name)
+    copies = {weight: nn.Parameter(weight.detach().to(dtype)) for weight in trained}
+    for module in model.modules():
+        yield module, "_parameters", {name: copies.get(weight, weight) for name, weight in module._parameters.items()}

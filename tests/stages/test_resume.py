@@ -14,9 +14,10 @@ from rlft.arguments.saved import checkpoints_in
 from rlft.errors import RunError, UserError
 from rlft.trainer.stage_run import StageRun
 from rlft_cli.app import read_job
-from tests.checkpoints.comparing import assert_close_run, assert_same_weights, metrics, tensors
+from tests.checkpoints.comparing import assert_same_weights, metrics, tensors
 from tests.distributed import processes
-from tests.trainer.runs import checksum, read_log, save_adapter
+from tests.stages.jobs import LINEAR
+from tests.trainer.runs import checksum, read_log, relative_error, save_adapter
 
 AUTO = dict(resume_from_checkpoint="auto")
 EXACT = pytest.mark.skipif(torch.cuda.is_available(), reason="a GPU's sums are not repeatable bit for bit")
@@ -73,19 +74,20 @@ def test_a_stopped_stage_loses_no_step(train, job, tmp_path, capsys, method, mor
 
 def stop_one_rank(job):
     if os.environ["RANK"] == "1":
-        disturb(pytest.MonkeyPatch(), "on_pre_optimizer_step", 0, signal.SIGTERM)
+        disturb(pytest.MonkeyPatch(), "on_pre_optimizer_step", 1, signal.SIGTERM)
     with pytest.raises(SystemExit):
         rlft.sft(**job)
 
 
 @EXACT
-def test_two_ranks_save_on_a_signal_to_one_and_a_single_process_goes_on(train, job, tmp_path):
-    job |= dict(max_steps=3, adam_epsilon=1.0, val_dataset=None, eval_steps=None, warmup_steps=0)
-    processes.run(2, tmp_path, stop_one_rank, job | dict(per_device_train_batch_size=1))
+def test_two_ranks_stay_together_over_a_save_and_a_signal_and_one_process_goes_on(train, job, tmp_path):
+    """In half precision, since the first rank then saves other tensors than it trains."""
+    job |= LINEAR | dict(torch_dtype="bfloat16", max_steps=3, save_steps=1, val_dataset=None, eval_steps=None)
+    processes.run(2, tmp_path, stop_one_rank, job | dict(per_device_train_batch_size=1, ddp_timeout=60))
     job |= dict(per_device_train_batch_size=2)
-    assert list(checkpoints_in(Path(job["output_dir"]))) == [1]
-    resumed, whole = train("sft", **job | AUTO), train("sft", **job | dict(output_dir=tmp_path / "whole"))
-    assert_close_run(resumed.folder, whole.folder, 1e-4)
+    assert list(checkpoints_in(Path(job["output_dir"]))) == [1, 2]
+    runs = train("sft", **job | AUTO), train("sft", **job | dict(output_dir=tmp_path / "whole"))
+    assert relative_error(*(tensors(run.checkpoint / "state", "exp_avg/") for run in runs)) < 0.03
 
 
 def test_what_cannot_change_is_named(train, job):

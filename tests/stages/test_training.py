@@ -123,8 +123,9 @@ def test_kto_has_its_papers_loss(train, model_dir):
 
 
 @pytest.mark.parametrize("tuner", ["lora", "full"])
-def test_the_reference_includes_an_earlier_adapter(train, model_dir, tmp_path, tuner):
-    result = train("dpo", tuner_type=tuner, adapters=save_adapter(model_dir, tmp_path / "sft"), max_steps=2)
+def test_the_reference_includes_an_earlier_adapter_and_there_is_no_dropout(train, tmp_path, tuner):
+    model = save_model(tmp_path / "model", attention_dropout=0.5)
+    result = train("dpo", model=model, tuner_type=tuner, adapters=save_adapter(model, tmp_path / "sft"), max_steps=2)
     first, second = losses(result)
     assert first == pytest.approx(math.log(2))
     assert second < first
