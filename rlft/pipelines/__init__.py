@@ -1,0 +1,1 @@
+"""Each command builds its parts here, and runs them."""

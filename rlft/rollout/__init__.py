@@ -1,0 +1,1 @@
+"""The engines that sample, behind the protocol in engine.py."""
