@@ -61,6 +61,6 @@ class StageCheckpoints(Checkpoints):
 def _rounded(model: nn.Module, dtype: torch.dtype) -> Iterator[Override]:
     """Copies stand in for the trained weights. Changing a weight's own dtype would cut it off from DDP's hooks."""
     trained = (weight for name, weight in model.named_parameters() if weight.requires_grad and "lora_" not in name)
-    copies = {weight: nn.Parameter(weight.detach().to(dtype)) for weight in trained}
+    copies: dict = {weight: nn.Parameter(weight.detach().to(dtype)) for weight in trained}
     for module in model.modules():
         yield module, "_parameters", {name: copies.get(weight, weight) for name, weight in module._parameters.items()}
