@@ -1,5 +1,6 @@
 """What kernels need to know about a device."""
 
+import sys
 from functools import cache
 
 import torch
@@ -17,3 +18,8 @@ def gpu_generation(device: torch.device) -> int:
 def processors(device: torch.device) -> int:
     """Triton's interpreter gets a few, so that it also splits its work."""
     return torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 8
+
+
+def runs_triton(device: torch.device) -> bool:
+    """Triton is only installed on Linux, and our kernels need NVIDIA's bf16 instructions."""
+    return sys.platform == "linux" and not torch.version.hip and gpu_generation(device) >= 8

@@ -3,7 +3,6 @@
 It knows nothing of objectives: autograd turns the loss into one weight per token.
 """
 
-import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -14,7 +13,7 @@ import torch
 from torch import Tensor
 
 from rlft.errors import UserError
-from rlft.hardware import gpu_generation
+from rlft.hardware import runs_triton
 from rlft.loss.gradients import Gradients, spans
 from rlft.loss.head import Head, Scores, TorchSoftmax
 
@@ -83,9 +82,7 @@ def prepare_operands(
 def _uses_triton(head: Head, device: torch.device) -> bool:
     if head.backend != "auto":
         return head.backend == "triton"
-    if torch.version.hip or head.weight.dtype == torch.float64:
-        return False
-    return sys.platform == "linux" and gpu_generation(device) >= 8
+    return runs_triton(device) and head.weight.dtype != torch.float64
 
 
 def _aligned(matrix: Tensor, dtype: torch.dtype) -> Tensor:

@@ -11,7 +11,7 @@ from torch.nn.attention.varlen import varlen_attn
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
 
-from rlft.hardware import gpu_generation
+from rlft.hardware import gpu_generation, runs_triton
 from rlft.model.packing import Segments
 
 # Not cuDNN's, which plans again for each new length.
@@ -41,25 +41,37 @@ def packed_attention(
 ) -> tuple[Tensor, None]:
     # squeeze, unlike [0], has a backward pass that copies nothing.
     query, key, value = (states.squeeze(0).transpose(0, 1) for states in (query, key, value))
-    return _fastest_attention(query)(query, key, value, segments, scaling, sliding_window)[None], None
+    return attend(query, key, value, segments, scaling, sliding_window)[None], None
 
 
-def _fastest_attention(query: Tensor) -> Callable[..., Tensor]:
-    size = query.shape[-1]
-    generation = 0 if query.dtype == torch.float32 else gpu_generation(query.device)
-    if generation == 9 and size in (16, 32, 64, 128) and query.numel() < 2**31:  # FlashAttention 2 predates Hopper
-        from rlft.model.triton_attention import attend  # Triton is only installed on Linux
+def attend(query: Tensor, key: Tensor, value: Tensor, segments: Segments, scale: float, window: int | None) -> Tensor:
+    """All tensors are [tokens, heads, head size]."""
+    return _fastest(query)(query, key, value, segments, scale, window)
 
-        return attend
+
+def attention_window(attention: Any) -> int | None:
+    """Of a Llama-like attention layer. Mistral's and Mixtral's leave it in the config."""
+    in_config = attention.config.model_type in ("mistral", "mixtral")
+    return getattr(attention.config if in_config else attention, "sliding_window", None)
+
+
+def _fastest(query: Tensor) -> Callable[..., Tensor]:
+    size, generation = query.shape[-1], 0 if query.dtype == torch.float32 else gpu_generation(query.device)
+    # FlashAttention 2 predates Hopper's instructions. Our offsets have 32 bits.
+    if generation == 9 and runs_triton(query.device) and size in (16, 32, 64, 128) and query.numel() < 2**31:
+        from rlft.model.kernels import attention
+
+        return attention.attend
     return _flash if generation >= 8 and size % 8 == 0 else _segment_by_segment
 
 
 def _flash(query: Tensor, key: Tensor, value: Tensor, segments: Segments, scale: float, window: int | None) -> Tensor:
     key, value = (states.index_select(0, segments.key_index) for states in (key, value))
-    longest, reach = (max(segments.lengths), max(segments.key_lengths)), (window - 1 if window else -1, 0)
+    (query_starts, key_starts), reach = segments.bounds, (window - 1 if window else -1, 0)
     output = varlen_attn(
-        query, key, value, *segments.bounds, *longest, scale=scale, window_size=reach, **_GROUPED_HEADS
-    )
+        query, key, value, query_starts, key_starts, max(segments.lengths), max(segments.key_lengths),
+        scale=scale, window_size=reach, **_GROUPED_HEADS,
+    )  # fmt: skip
     assert isinstance(output, Tensor)
     return output
 

@@ -18,14 +18,15 @@ class ActivationCost:
     checkpointed: int
 
     @classmethod
-    def of(cls, config: PreTrainedConfig, dtype: torch.dtype, fused: bool) -> "ActivationCost":
+    def of(cls, config: PreTrainedConfig, dtype: torch.dtype, fused: bool, lean_mlp: bool = False) -> "ActivationCost":
         config = config.get_text_config()
         hidden, layers = config.hidden_size, config.num_hidden_layers
         inner = getattr(config, "intermediate_size", None) or 4 * hidden
         if experts := getattr(config, "num_experts_per_tok", None):
             inner = experts * (getattr(config, "moe_intermediate_size", inner) + hidden)
         inner = max(inner) if isinstance(inner, list) else inner
-        layer = (8 * hidden + 3 * inner if fused else 14 * hidden + 4 * inner) * dtype.itemsize
+        kept = 2 if lean_mlp and not experts else 3
+        layer = (8 * hidden + kept * inner if fused else 14 * hidden + 4 * inner) * dtype.itemsize
         # The backward pass of one layer holds about as much again as its forward kept.
         return cls(plain=(layers + 1) * layer, checkpointed=layers * hidden * dtype.itemsize + 2 * layer)
 

@@ -76,8 +76,8 @@ def to_device(tensor: Tensor, device: torch.device) -> Tensor:
     return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
 
 
-def pack(rows: Sequence[Tokens], device: torch.device) -> Pass:
-    """No padding, and adjacent rows share their prompt.
+def pack(rows: Sequence[Tokens], device: torch.device, multiple: int = 1) -> Pass:
+    """Adjacent rows share their prompt, and the only padding rounds the whole up to a `multiple`.
 
     A prompt's last token opens each of its rows, so that a row's positions predict exactly its completion.
     """
@@ -97,6 +97,10 @@ def pack(rows: Sequence[Tokens], device: torch.device) -> Pass:
             scored.append(own[row.loss_mask.numpy()] + size)
             spans.append(Span(size, len(own), shared_start, shared))
             size += len(own)
+    if spare := -size % multiple:
+        ids.append(np.full(spare, prompt[-1]))
+        positions.append(np.zeros(spare, dtype=np.int64))
+        spans.append(Span(size, spare, 0, 0))
 
     def joined(parts: list[np.ndarray]) -> Tensor:
         return to_device(torch.from_numpy(np.concatenate(parts)), device)

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
+from itertools import chain
 from typing import Any, TypeVar
 
 import torch
@@ -15,9 +16,10 @@ from rlft.errors import UserError
 from rlft.loss import Head, LossOutput, score_tokens
 from rlft.model.attention import PACKABLE, PACKED_ATTENTION, SDPA_KERNELS
 from rlft.model.head import find_output_layer
-from rlft.model.layers import FUSABLE, checkpointed_layers, fused_layers
-from rlft.model.linear import fused_linears
+from rlft.model.layers import FUSABLE, checkpointed_layers
+from rlft.model.linear import Maker, product_maker, project
 from rlft.model.lora import TRAINED, causal_lm, lora_layers
+from rlft.model.memory import ActivationCost
 from rlft.model.overrides import Override, overridden
 from rlft.model.packing import Tokens, pack, pad
 
@@ -36,6 +38,8 @@ class Policy:
         self.model, self.device, self.adapter = model, device, adapter
         self.lm = causal_lm(model)
         self._sums: Mapping[Tensor, Tensor] = {}
+        # cuBLAS takes milliseconds to plan each of LoRA's thin products for a new length, so lengths should repeat.
+        self.pass_multiple = 256 if device.type == "cuda" and adapter and any(lora_layers(self.lm)) else 1
         self.output_layer = find_output_layer(self.lm, device)
         self.dtype: torch.dtype = self.output_layer.linear.weight.dtype
         family = self.lm.config.model_type if type(self.lm).__module__.startswith("transformers.models.") else None
@@ -58,11 +62,23 @@ class Policy:
         active = [self.adapter] if self.adapter else []
         # peft's own switches also flip requires_grad.
         self._adapters: list[Override] = [(layer, "_active_adapter", active) for layer in lora_layers(self.lm)]
-        self._fast = list(fused_linears(self.lm, self.adapter, lambda weight: self._sums.get(weight)))
+        layers = ((each, product_maker(each, self.adapter, self._sum_of)) for each in self.lm.modules())
+        makers = {layer: maker for layer, maker in layers if maker}
+        self._fast: list[Override] = [
+            (layer, "forward", partial(_linear, maker))
+            for layer, maker in makers.items()
+            if any(parameter.requires_grad for parameter in layer.parameters())
+        ]
+        lean = False
         if packed:
             self._fast.append((self.lm.config, "_attn_implementation_internal", PACKED_ATTENTION))
         if fused:
-            self._fast.extend(fused_layers(self.lm, self.device))
+            from rlft.model.fused import FusedLayers  # Triton is only installed on Linux
+
+            fused_layers = FusedLayers(self.lm, makers, self._sum_of)
+            self._fast.extend(fused_layers.overrides(packed, self.device))
+            lean = fused_layers.has_lean_mlps
+        self.cost = ActivationCost.of(self.lm.config, self.dtype, fused, lean)
 
     def read(self, rows: Sequence[Tokens], reader: Reader[T]) -> T:
         """What `reader` makes of the unmasked completion tokens, without gradients."""
@@ -93,10 +109,13 @@ class Policy:
             (self._forward(rows, read)[0] * loss_scale).backward()
         return outputs[0]
 
+    def _sum_of(self, weight: Tensor) -> Tensor | None:
+        return self._sums.get(weight)
+
     @contextmanager
     def _in_pass(self, checkpointing: bool = False) -> Iterator[None]:
-        recomputed = checkpointed_layers(self.lm) if checkpointing else ()
-        with overridden([*self._adapters, *self._fast, *recomputed]), sdpa_kernel(SDPA_KERNELS):
+        recomputed = checkpointed_layers(self.lm) if checkpointing else ()  # lazy, so it wraps the fast layers
+        with overridden(chain(self._adapters, self._fast, recomputed)), sdpa_kernel(SDPA_KERNELS):
             yield
 
     def _forward(self, rows: Sequence[Tokens], read: Reader[T]) -> T:
@@ -104,7 +123,7 @@ class Policy:
 
         `read` runs inside that forward and gives its output, so FSDP's hooks on the model cover the head too.
         """
-        batch = (pack if self.packed else pad)(rows, self.device)
+        batch = pack(rows, self.device, self.pass_multiple) if self.packed else pad(rows, self.device)
         extra = {"position_ids": batch.position_ids, "segments": batch.segments} if self.packed else {}
         results = []
 
@@ -134,3 +153,7 @@ class Policy:
                 logprobs = logits[0, len(prompt) - 1 : -1].float().log_softmax(-1)
                 expected.append(logprobs.gather(1, reply[:, None].to(self.device))[:, 0])
         return (self.score(rows, 1.0)[0] - torch.cat(expected)).abs().mean().item()
+
+
+def _linear(maker: Maker, inputs: Tensor) -> Tensor:
+    return project([maker], inputs)[0]

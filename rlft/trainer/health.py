@@ -66,16 +66,17 @@ class Health:
 
 def check_engine(rows: Sequence[Row], logprobs: dict[Row, Tensor], limit: float) -> dict[str, float]:
     """Compare the sampler's log-probs with the trainer's for the same weights."""
-    gaps = [
-        (own - row.rollout_logprobs).abs()
+    pairs = [
+        (own, row.rollout_logprobs)
         for row in rows
         if (own := logprobs.get(row) if row.old_logprobs is None else row.old_logprobs) is not None
         and row.rollout_logprobs is not None
         and row.loss_tokens
     ]
-    if not gaps:
+    if not pairs:
         return {}
-    gap = torch.cat(gaps).nanmean().item()
+    trainers, engines = map(torch.cat, zip(*pairs, strict=True))
+    gap = (trainers - engines).abs().nanmean().item()
     if gap > limit:
         raise RunError(
             f"The engine's log-probs differ from the trainer's by {gap:.2f} on average; rounding stays under 0.1. "

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from rlft.arguments.optimization import OptimizationArguments
+from rlft.hardware import runs_triton
 from rlft.model.sharding import local
 from rlft.trainer.world import World
 
@@ -128,5 +129,10 @@ def _accumulate(master: Tensor, device: torch.device, parameter: Tensor) -> None
     assert master.grad is not None
     if master.is_cpu and device.type == "cuda":
         torch.cuda.current_stream(device).synchronize()  # torch 2.11 calls this while the gradient is on its way
-    master.grad.add_(local(parameter.grad))
+    if runs_triton(master.device):
+        from rlft.model.kernels.sums import add
+
+        add(master.grad, local(parameter.grad))
+    else:
+        master.grad.add_(local(parameter.grad))
     parameter.grad = None

@@ -12,7 +12,7 @@ from torch import Tensor
 from rlft.arguments.optimization import PerformanceArguments
 from rlft.errors import CollectiveError, RunError
 from rlft.model.layers import rope_switch
-from rlft.model.memory import GIB, LOSS_WORKSPACE, ActivationCost, free_bytes
+from rlft.model.memory import GIB, LOSS_WORKSPACE, free_bytes
 from rlft.model.policy import Policy
 from rlft.model.sharding import gathered_bytes, reshard
 from rlft.trainer.optimizer import Optimizer
@@ -33,7 +33,7 @@ class Passes:
 
     def __init__(self, policy: Policy, performance: PerformanceArguments, optimizer: Optimizer) -> None:
         self.policy, self.performance, self.optimizer, self.world = policy, performance, optimizer, optimizer.world
-        self.cost = ActivationCost.of(policy.lm.config, policy.dtype, policy.fused)
+        self.cost = policy.cost
         ample = max(MOST_ACTIVATION_BYTES[self.world.device.type] // self.cost.plain, 4 * FEWEST_EFFICIENT_TOKENS)
         self.max_tokens = performance.max_tokens_per_pass or ample
         self.reserved_bytes = LOSS_WORKSPACE + gathered_bytes(policy.model, self.world.layout)

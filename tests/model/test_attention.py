@@ -5,8 +5,8 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from rlft.model import triton_attention
 from rlft.model.attention import _flash, _segment_by_segment
+from rlft.model.kernels import attention as triton_attention
 from rlft.model.loading import find_device
 from rlft.model.packing import pack
 from tests.model.test_policy import make_rows

@@ -1,8 +1,8 @@
 import pytest
 import torch
-import triton.language as tl
 from hypothesis import given
 from hypothesis import strategies as st
+from peft import LoraConfig, get_peft_model
 
 from rlft.arguments.model import ModelArguments, TunerArguments
 from rlft.arguments.optimization import PerformanceArguments
@@ -101,20 +101,61 @@ def test_scores_and_gradients_match_a_plain_forward(family, config):
     assert_matches_plain(policy, 1e-4)
 
 
-@pytest.mark.parametrize("family", sorted(FUSABLE))
-def test_fused_layers_match_a_plain_forward(family, monkeypatch):
-    if DEVICE.type == "cpu":  # Triton's interpreter has no libdevice, and leaves float arguments as Python's
-        monkeypatch.setattr("liger_kernel.transformers.functional.liger_swiglu", lambda a, b: a * a.sigmoid() * b)
-        monkeypatch.setattr("liger_kernel.ops.geglu.tanh", lambda x: 2 / (1 + tl.exp(-2 * x)) - 1)
-    model = make_model(family, **OTHERS.get(family, {}), num_hidden_layers=2).to(DEVICE)
+def assert_fused_matches_plain(model, packed=True, checkpointing=False, summing=False):
+    """On few tokens, since a CPU interprets the kernels."""
     model.set_attn_implementation("eager")
-    policy = Policy(model, DEVICE, PerformanceArguments())
+    for name, parameter in model.named_parameters():
+        if "norm" in name or "bias" in name:  # they start as constants, which would hide a mix-up
+            parameter.data += 0.2 * torch.randn_like(parameter)
+    policy = Policy(model, DEVICE, PerformanceArguments(padding_free=packed))
     policy.choose_path(policy.packed, fused=True)
-    rows = make_rows(((3, (2, 3)),))
+    rows = make_rows(((6, (2, 5)),))
     probe(plain_logprobs(model, rows)).backward()
     expected = take_gradients(model)
-    policy.learn(rows, probe_loss)
-    assert relative_error(take_gradients(model), expected) < 1e-4
+    sums = {parameter: torch.zeros_like(parameter) for parameter in model.parameters() if parameter.requires_grad}
+    policy.learn(rows, probe_loss, checkpointing=checkpointing, sums=sums if summing else None)
+    for parameter, total in sums.items():
+        parameter.grad = total if parameter.grad is None else total + parameter.grad
+    for name, gradient in take_gradients(model).items():
+        assert (gradient - expected[name]).norm() < 1e-4 * expected[name].norm() + 1e-5, name
+
+
+@pytest.fixture
+def interpretable(monkeypatch):
+    if DEVICE.type == "cpu":  # Triton's interpreter leaves float arguments as Python's
+        monkeypatch.setattr("liger_kernel.transformers.functional.liger_swiglu", lambda a, b: a * a.sigmoid() * b)
+
+
+@pytest.mark.parametrize(("family", "config"), [case for case in CASES if case[0] in FUSABLE])
+def test_fused_layers_match_a_plain_forward(family, config):
+    assert_fused_matches_plain(make_model(family, **config).to(DEVICE), summing=True)
+
+
+@pytest.mark.parametrize(
+    ("tuner", "options"),
+    [
+        (None, {}),
+        (None, dict(checkpointing=True, summing=True)),
+        (None, dict(packed=False)),
+        (TunerArguments(), {}),
+        (TunerArguments(lora_alpha=7), dict(checkpointing=True, summing=True)),
+        (TunerArguments(target_modules=("v_proj", "up_proj")), dict(summing=True)),
+    ],
+)
+def test_fused_layers_match_however_they_are_trained(tuner, options):
+    model = make_model("llama", attention_bias=True, mlp_bias=True).to(DEVICE)
+    assert_fused_matches_plain(with_adapter(model, tuner) if tuner else model, **options)
+
+
+def test_fused_layers_leave_linear_layers_of_other_kinds_to_their_own_forward(interpretable):
+    config = LoraConfig(target_modules=["k_proj", "down_proj"], use_dora=True, init_lora_weights=False)
+    assert_fused_matches_plain(get_peft_model(make_model().to(DEVICE), config).eval(), summing=True)
+
+
+def test_rounding_a_pass_up_changes_nothing():
+    policy = Policy(with_adapter(make_model("mistral").to(DEVICE)), DEVICE, PerformanceArguments())
+    policy.pass_multiple = 64
+    assert_matches_plain(policy, 1e-4)
 
 
 @pytest.mark.gpu
@@ -129,8 +170,8 @@ def test_flash_attention_and_fused_layers_match_in_half_precision(family, dtype)
     assert_matches_plain(policy, 0.05 if dtype == torch.bfloat16 else 0.01, plain=exact)
 
 
-def with_adapter(model):
-    model = make_trainable(model, TunerArguments(), seed=0)
+def with_adapter(model, tuner=None):
+    model = make_trainable(model, tuner or TunerArguments(), seed=0)
     for parameter in adapter_parameters(model, "default"):
         torch.nn.init.normal_(parameter, std=0.05)
     return model

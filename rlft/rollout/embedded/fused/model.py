@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from rlft.hardware import gpu_generation
+from rlft.model.attention import attention_window
 from rlft.model.lora import lora_layers
 from rlft.rollout.embedded.forward import Forward
 from rlft.rollout.embedded.fused.attention import attend, rotate_and_store
@@ -63,7 +64,7 @@ class FusedModel:
             attention, mlp = layer.self_attn, layer.mlp
             x = add_and_norm(residual, update, layer.input_layernorm)
             queries = rotate_and_store(linear(x, *qkv), cache, layout, rotary, attention)
-            x = attend(queries, cache, layout, float(attention.scaling), self._window(attention))
+            x = attend(queries, cache, layout, float(attention.scaling), attention_window(attention))
             update = linear(x, attention.o_proj.weight, attention.o_proj.bias, self.residual_scale)
             x = add_and_norm(residual, update, layer.post_attention_layernorm)
             if hasattr(mlp, "experts"):
@@ -72,9 +73,6 @@ class FusedModel:
                 x = swiglu(x, mlp.gate_proj.weight, mlp.up_proj.weight)
                 update = linear(x, mlp.down_proj.weight, None, self.residual_scale)
         linear(add_and_norm(residual, update, self.backbone.norm), self.head.weight, None, self.logit_scale, logits)
-
-    def _window(self, attention: Any) -> int | None:
-        return getattr(self.config if self.config.model_type == "mistral" else attention, "sliding_window", None)
 
 
 def _joined_qkv(attention: Any) -> tuple[Tensor, Tensor | None]:

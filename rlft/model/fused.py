@@ -1,0 +1,110 @@
+"""Forwards for a model's layers that give the same results with fewer trips through memory."""
+
+import logging
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from rlft.hardware import gpu_generation
+from rlft.model.attention import attend, attention_window
+from rlft.model.experts import mix_experts
+from rlft.model.kernels.gate import POLYNOMIALS
+from rlft.model.kernels.norm import add_and_norm
+from rlft.model.layers import decoder_layers
+from rlft.model.linear import Maker, SumOf, project
+from rlft.model.mlp import gated_mlp
+from rlft.model.overrides import Override
+from rlft.model.packing import Segments
+
+logging.getLogger("liger_kernel.backends.registry").setLevel(logging.ERROR)  # it lists back ends for other chips
+
+# Families whose whole decoder layer is the one below.
+LLAMA_LIKE = frozenset({"llama", "mistral", "mixtral", "qwen2", "qwen3", "qwen3_moe"})
+
+
+class FusedLayers:
+    """For a family in FUSABLE. `makers` has the linear layers that can be computed by hand."""
+
+    def __init__(self, model: PreTrainedModel, makers: dict[nn.Module, Maker], sum_of: SumOf) -> None:
+        from liger_kernel.transformers.rope import liger_rotary_pos_emb
+
+        self.model, self.makers, self.sum_of, self.rotate = model, makers, sum_of, liger_rotary_pos_emb
+        self.gemma = model.config.model_type.startswith("gemma")
+        self.activation = model.config.hidden_activation if self.gemma else model.config.hidden_act
+        self.mlps = {
+            mlp: self._makers_of(mlp.gate_proj, mlp.up_proj, mlp.down_proj)
+            for mlp in model.modules()
+            if type(mlp).__name__.endswith("MLP") and self.activation in POLYNOMIALS
+        }
+
+    @property
+    def has_lean_mlps(self) -> bool:
+        return bool(self.mlps) and all(self.mlps.values())
+
+    def overrides(self, packed: bool, device: torch.device) -> Iterator[Override]:
+        from liger_kernel.ops.swiglu import LigerFusedGateUpSiLUMulFunction as JoinedSwiGLU
+        from liger_kernel.transformers.functional import liger_geglu, liger_swiglu
+
+        yield sys.modules[type(self.model).__module__], "apply_rotary_pos_emb", self.rotate
+        for mlp, makers in self.mlps.items():
+            by_parts = partial(_mlp_by_parts, mlp, liger_swiglu if self.activation == "silu" else liger_geglu)
+            yield mlp, "forward", partial(gated_mlp, makers, self.activation) if makers else by_parts
+        for module in self.model.modules():
+            if type(module).__name__.endswith("RMSNorm"):
+                yield module, "forward", partial(self._norm, module)
+            elif self._can_mix(module, device):
+                yield module, "forward", partial(mix_experts, module, JoinedSwiGLU.apply)
+        if packed and self.model.config.model_type in LLAMA_LIKE:
+            for layer in decoder_layers(self.model):
+                attention: Any = layer.self_attn
+                if makers := self._makers_of(attention.q_proj, attention.k_proj, attention.v_proj):
+                    yield layer, "forward", partial(self._layer, layer, makers)
+
+    def _makers_of(self, *layers: Any) -> list[Maker]:
+        """All or none."""
+        return [self.makers[layer] for layer in layers] if self.makers.keys() >= set(layers) else []
+
+    def _can_mix(self, module: nn.Module, device: torch.device) -> bool:
+        """Quantised experts are of another class, and GPUs before Ampere have no grouped product."""
+        kind, config = type(module), self.model.config
+        stock = kind.__name__.endswith("Experts") and kind.__module__ == type(self.model).__module__
+        can_group = device.type != "cuda" or gpu_generation(device) >= 8
+        return stock and can_group and self.activation == "silu" and config._experts_implementation == "grouped_mm"
+
+    def _add_and_norm(self, norm: Any, hidden: Tensor, update: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        epsilon, offset = (norm.eps, 1.0) if self.gemma else (norm.variance_epsilon, 0.0)
+        return add_and_norm(hidden, update, norm.weight, epsilon, offset, self.sum_of)
+
+    def _norm(self, norm: Any, hidden: Tensor) -> Tensor:
+        return self._add_and_norm(norm, hidden)[1]
+
+    def _layer(
+        self,
+        layer: Any,
+        qkv: Sequence[Maker],
+        hidden: Tensor,  # [1, tokens, width]
+        *,
+        position_embeddings: tuple[Tensor, Tensor],
+        segments: Segments,
+        **_: Any,
+    ) -> Tensor:
+        attention = layer.self_attn
+        hidden, normed = self._add_and_norm(layer.input_layernorm, hidden)
+        query, key, value = (states.unflatten(-1, (-1, attention.head_dim)) for states in project(qkv, normed))
+        if hasattr(attention, "q_norm"):
+            query, key = attention.q_norm(query), attention.k_norm(key)
+        query, key = self.rotate(query.transpose(1, 2), key.transpose(1, 2), *position_embeddings)
+        query, key, value = (each.squeeze(0) for each in (query.transpose(1, 2), key.transpose(1, 2), value))
+        mixed = attend(query, key, value, segments, attention.scaling, attention_window(attention))
+        update = attention.o_proj(mixed.flatten(1)[None])
+        hidden, normed = self._add_and_norm(layer.post_attention_layernorm, hidden, update)
+        return hidden + layer.mlp(normed)
+
+
+def _mlp_by_parts(mlp: Any, gate: Callable[[Tensor, Tensor], Tensor], hidden: Tensor) -> Tensor:
+    return mlp.down_proj(gate(mlp.gate_proj(hidden), mlp.up_proj(hidden)))
