@@ -3,9 +3,6 @@
 python -m benchmarks.distill [CASE ...] [--json]
 """
 
-import argparse
-import json
-import sys
 import tempfile
 from contextlib import ExitStack
 from dataclasses import replace
@@ -13,7 +10,8 @@ from dataclasses import replace
 import torch
 
 from benchmarks import workloads
-from benchmarks.trainers import LORA, Case, Meter, hardware, isolated, model_folder, time_rlft, trl_clock, trl_options
+from benchmarks.output import compare, conclude, make_parser
+from benchmarks.trainers import LORA, Case, Meter, isolated, model_folder, time_rlft, trl_clock, trl_options
 
 TARGETS = {"math": 2}
 CASES = {
@@ -76,9 +74,8 @@ def time_trl(case: Case, model: str, teacher: str) -> dict[str, float]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = make_parser(__doc__)
     parser.add_argument("cases", nargs="*", metavar="CASE", default=list(TARGETS), help=", ".join(CASES))
-    parser.add_argument("--json", action="store_true", help="print one JSON object as the last line")
     args = parser.parse_args()
     results, folders = {}, {}
     with ExitStack() as stack:
@@ -89,18 +86,9 @@ def main() -> None:
                 isolated(save_teacher, case.shape, teacher)
                 folders[case.shape] = stack.enter_context(model_folder(case.shape)), teacher
             ours, theirs = (isolated(time, case, *folders[case.shape]) for time in (time_gkd, time_trl))
-            ratio = theirs["seconds"] / ours["seconds"]
-            results[name] = {"rlft": ours, "trl": theirs, "ratio": ratio, "target": TARGETS.get(name)}
-            print(
-                f"{name:11} rlft {ours['seconds']:5.2f} s {ours['peak_gib']:4.1f} GiB   "
-                f"TRL {theirs['seconds']:5.2f} s {theirs['peak_gib']:4.1f} GiB   "
-                f"{ratio:4.2f} x (target {TARGETS.get(name, '-')})   "
-                f"losses {ours['loss']:.4g} and {theirs['loss']:.4g}",
-                file=sys.stderr if args.json else sys.stdout,
-                flush=True,
-            )
-    if args.json:
-        print(json.dumps({"hardware": hardware(), "results": results}))
+            losses = f"losses {ours['loss']:.4g} and {theirs['loss']:.4g}"
+            results[name] = compare(args, name, ours, theirs, TARGETS.get(name), losses)
+    conclude(args, results=results)
 
 
 if __name__ == "__main__":

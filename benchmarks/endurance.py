@@ -4,7 +4,6 @@ python -m benchmarks.endurance [--steps 500] [--shape tiny] [--options '{"tuner_
 torchrun --nproc-per-node 2 -m benchmarks.endurance --options '{"fsdp": true}'
 """
 
-import argparse
 import json
 import os
 import random
@@ -19,7 +18,8 @@ import torch
 
 import rlft
 from benchmarks import workloads
-from benchmarks.trainers import Case, hardware, save_model
+from benchmarks.output import conclude, make_parser
+from benchmarks.trainers import Case, save_model
 
 MOST_GROWTH = {"host_mib": 1.03, "gpu_mib": 1.03, "open_files": 1.0, "threads": 1.0, "step_ms": 1.15, "cpu_ms": 1.15}
 
@@ -49,11 +49,10 @@ class Probe:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = make_parser(__doc__)
     parser.add_argument("--steps", type=int, default=500)
     parser.add_argument("--shape", choices=workloads.SHAPES, default="tiny")
     parser.add_argument("--options", type=json.loads, default={}, help="more of rlft's options, as JSON")
-    parser.add_argument("--json", action="store_true", help="print one JSON object as the last line")
     args, probe = parser.parse_args(), Probe()
     with tempfile.TemporaryDirectory() as folder:
         save_model(args.shape, "tiny", f"{folder}/model")
@@ -72,8 +71,7 @@ def main() -> None:
     if os.environ.get("RANK", "0") == "0":
         for name in MOST_GROWTH:
             print(f"{name:11} {early[name]:8.1f} early {late[name]:8.1f} late", file=sys.stderr)
-        if args.json:
-            print(json.dumps({"options": vars(args), "hardware": hardware(), "early": early, "late": late}))
+        conclude(args, early=early, late=late)
     if grown:
         sys.exit(f"Not flat: {', '.join(grown)}")
 

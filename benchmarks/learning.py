@@ -3,10 +3,8 @@
 python -m benchmarks.learning [--seeds 1 2 3] [--steps 12] [--dtype bfloat16] [--chart FILE] [--json]
 """
 
-import argparse
 import json
 import runpy
-import sys
 import tempfile
 import time
 from pathlib import Path
@@ -14,7 +12,8 @@ from statistics import fmean
 
 import torch
 
-from benchmarks.trainers import hardware, isolated
+from benchmarks.output import conclude, hardware, make_parser, say
+from benchmarks.trainers import isolated
 from rlft.arguments.rlhf import RLHFArguments
 from rlft_cli.app import read_job
 
@@ -97,12 +96,11 @@ def draw(curves: dict[str, list[Curve]], path: str) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = make_parser(__doc__)
     parser.add_argument("--seeds", nargs="+", type=int, default=[1, 2, 3])
     parser.add_argument("--steps", type=int, default=12)
     parser.add_argument("--dtype", help="the precision of both trainers")
     parser.add_argument("--chart", help="write a PNG here")
-    parser.add_argument("--json", action="store_true", help="print one JSON object as the last line")
     args = parser.parse_args()
     curves: dict[str, list[Curve]] = {"rlft": [], "TRL": []}
     for seed in args.seeds:
@@ -114,11 +112,10 @@ def main() -> None:
         final = fmean(reward for run in runs for reward in run["reward"][-4:])
         ratio = seconds[name] / seconds["rlft"]
         line = f"{name:5} {seconds[name]:.2f} s a step ({ratio:.2f} x)   final reward {final:.2f}"
-        print(line, file=sys.stderr if args.json else sys.stdout)
+        say(args, line)
     if args.chart:
         draw(curves, args.chart)
-    if args.json:
-        print(json.dumps({"hardware": hardware(), "ratio": seconds["TRL"] / seconds["rlft"], "curves": curves}))
+    conclude(args, ratio=seconds["TRL"] / seconds["rlft"], curves=curves)
 
 
 if __name__ == "__main__":

@@ -3,8 +3,6 @@
 python -m benchmarks.memory [--measure] [--shape 1.5b] [--json]
 """
 
-import argparse
-import json
 import os
 import resource
 import sys
@@ -14,7 +12,8 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from benchmarks import workloads
-from benchmarks.trainers import Case, hardware, isolated, model_folder, time_rlft
+from benchmarks.output import conclude, make_parser
+from benchmarks.trainers import Case, isolated, model_folder, time_rlft
 from rlft.arguments.distributed import DistributedArguments
 from rlft.arguments.model import TunerArguments
 from rlft.model.lora import make_trainable
@@ -69,10 +68,9 @@ def measured(shape: str, folder: str, tuner: str, offload: bool) -> dict[str, fl
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = make_parser(__doc__)
     parser.add_argument("--measure", action="store_true", help="run the four cases that need one GPU, side by side")
     parser.add_argument("--shape", choices=workloads.SHAPES, default="1.5b")
-    parser.add_argument("--json", action="store_true", help="print one JSON object")
     args, tuners = parser.parse_args(), ("full", "lora")
     if args.measure:
         with model_folder(args.shape) as folder, ThreadPoolExecutor(4) as pool:
@@ -85,7 +83,7 @@ def main() -> None:
     else:
         rows = {f"{size}, {tuner}": computed(shape, tuner) for tuner in tuners for size, shape in SIZES.items()}
     if args.json:
-        print(json.dumps({"hardware": hardware() if args.measure else None, "gib": rows}))
+        conclude(args, gib=rows)
         return
     print("| GiB |", " | ".join(next(iter(rows.values()))), "|")
     for name, row in rows.items():

@@ -4,7 +4,6 @@ python -m benchmarks.sampling [--engines rlft generate vllm] [--shape 1.5b] [--w
 """
 
 import argparse
-import json
 import math
 import statistics
 import sys
@@ -17,6 +16,7 @@ from peft import LoraConfig, get_peft_model
 from transformers import PreTrainedModel
 
 from benchmarks import workloads
+from benchmarks.output import conclude, make_parser, say
 from rlft.rollout.embedded import EmbeddedEngine
 from rlft.rollout.engine import Request, Sampling
 
@@ -72,7 +72,7 @@ def vllm_sampler(model: PreTrainedModel, sampling: Sampling, args: argparse.Name
     with tempfile.TemporaryDirectory() as folder:
         model.save_pretrained(folder)
         workloads.make_tokenizer(args.shape).save_pretrained(folder)
-        engine = LLM(folder, max_model_len=length, gpu_memory_utilization=0.5)
+        engine = LLM(folder, max_model_len=length, gpu_memory_utilization=args.vllm_memory)
     # No seed: a generator per request would slow this peer.
     options = SamplingParams(
         n=args.group,
@@ -126,7 +126,7 @@ def sampled_alike(first: dict[str, float], second: dict[str, float]) -> bool:
 
 
 def parse_arguments() -> argparse.Namespace:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = make_parser(__doc__)
     parser.add_argument("--engines", nargs="+", choices=SAMPLERS, default=list(SAMPLERS))
     parser.add_argument("--shape", choices=workloads.SHAPES, default="1.5b")
     parser.add_argument("--workload", choices=workloads.WORKLOADS, default="math")
@@ -134,9 +134,9 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--group", type=int, default=workloads.GROUP)
     parser.add_argument("--top_k", type=int, default=0)
     parser.add_argument("--top_p", type=float, default=1.0)
+    parser.add_argument("--vllm_memory", type=float, default=0.5, help="vLLM's gpu_memory_utilization")
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
-    parser.add_argument("--json", action="store_true", help="print one JSON object as the last line")
     return parser.parse_args()
 
 
@@ -147,16 +147,13 @@ def main() -> None:
         result = results[name] = measure(name, args)
         first = results[args.engines[0]]
         result["time_per_token_ratio"] = first["tokens_per_second"] / result["tokens_per_second"]
-        print(
+        say(
+            args,
             f"{name:10} {result['seconds']:6.2f} s  {result['tokens_per_second']:7,.0f} tokens/s  "
             f"mean length {result['mean_length']:4.0f}  {result['time_per_token_ratio']:5.2f} x the time per token  "
             f"first call {result['first_call_seconds']:.1f} s",
-            file=sys.stderr if args.json else sys.stdout,
-            flush=True,
         )
-    if args.json:
-        hardware = torch.cuda.get_device_name() if args.device == "cuda" else args.device
-        print(json.dumps({"options": vars(args), "hardware": hardware, "results": results}))
+    conclude(args, results=results)
     if unlike := [name for name, result in results.items() if not sampled_alike(first, result)]:
         sys.exit(f"Not comparable: {', '.join(unlike)} sampled other lengths than {args.engines[0]}.")
 

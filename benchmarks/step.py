@@ -3,15 +3,13 @@
 python -m benchmarks.step [CASE ...] [--json]
 """
 
-import argparse
-import json
-import sys
 from contextlib import ExitStack
 
 import torch
 
 from benchmarks import workloads
-from benchmarks.trainers import Case, hardware, isolated, model_folder, time_rlft, time_trl
+from benchmarks.output import compare, conclude, make_parser
+from benchmarks.trainers import Case, isolated, model_folder, time_rlft, time_trl
 
 TARGETS = {"math": 2, "context": 8, "flat": 3, "lora": 2, "kl": 2}
 CASES = {
@@ -53,9 +51,8 @@ def matrix_flops(case: Case) -> float:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = make_parser(__doc__)
     parser.add_argument("cases", nargs="*", metavar="CASE", default=list(TARGETS), help=", ".join(CASES))
-    parser.add_argument("--json", action="store_true", help="print one JSON object as the last line")
     args = parser.parse_args()
     peak = isolated(matrix_peak) if torch.cuda.is_available() else None
     results, folders = {}, {}
@@ -66,23 +63,9 @@ def main() -> None:
                 folders[case.shape] = stack.enter_context(model_folder(case.shape))
             ours, theirs = (isolated(time, case, folders[case.shape], False) for time in (time_rlft, time_trl))
             share = matrix_flops(case) / ours["seconds"] / peak if peak and case.shape != "moe" else float("nan")
-            ratio = theirs["seconds"] / ours["seconds"]
-            results[name] = {
-                "rlft": ours,
-                "trl": theirs,
-                "ratio": ratio,
-                "target": TARGETS.get(name),
-                "peak_share": share,
-            }
-            print(
-                f"{name:13} rlft {ours['seconds']:5.2f} s {ours['peak_gib']:4.1f} GiB   "
-                f"TRL {theirs['seconds']:5.2f} s {theirs['peak_gib']:4.1f} GiB   "
-                f"{ratio:4.2f} x (target {TARGETS.get(name, '-')})   {share:.0%} of the matrix peak",
-                file=sys.stderr if args.json else sys.stdout,
-                flush=True,
-            )
-    if args.json:
-        print(json.dumps({"hardware": hardware(), "matrix_peak": peak, "results": results}))
+            remark = f"{share:.0%} of the matrix peak"
+            results[name] = compare(args, name, ours, theirs, TARGETS.get(name), remark) | {"peak_share": share}
+    conclude(args, matrix_peak=peak, results=results)
 
 
 if __name__ == "__main__":

@@ -3,7 +3,6 @@
 python -m benchmarks.sync [--setups sleep0 vllm-server ...] [--shape 1.5b] [--lmdeploy_python PYTHON] [--json]
 """
 
-import argparse
 import json
 import sys
 import tempfile
@@ -16,7 +15,8 @@ from statistics import fmean, median
 import torch
 
 from benchmarks import workloads
-from benchmarks.trainers import Case, Meter, hardware, isolated, model_folder
+from benchmarks.output import conclude, make_parser, say
+from benchmarks.trainers import Case, Meter, isolated, model_folder
 from rlft.arguments.parsing import parse
 from rlft.arguments.rlhf import RLHFArguments
 from rlft.pipelines.prepare import prepare
@@ -111,23 +111,21 @@ def run(*settings: str) -> dict[str, float]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = make_parser(__doc__)
     parser.add_argument("--setups", nargs="+", choices=SETUPS, default=list(SETUPS))
     parser.add_argument("--shape", choices=workloads.SHAPES, default="1.5b")
     parser.add_argument("--lmdeploy_python", default=".venv-lmdeploy/bin/python")
-    parser.add_argument("--json", action="store_true", help="print one JSON object as the last line")
     args, results = parser.parse_args(), {}
     with model_folder(args.shape) as model:
         for name in args.setups:
             result = results[name] = isolated(run, name, args.shape, model, args.lmdeploy_python)
-            print(
+            say(
+                args,
                 f"{name:16} worst gap {result['gap']:.3f} (target 0.05; {result['gap_if_missed']:.2f} if stale)   "
                 f"sync {result['sync']:.3f} s (target {1 if SETUPS[name][1] else 0.1})   "
                 f"with waking, sleeping and offloading {result['turn']:.3f} s",
-                file=sys.stderr if args.json else sys.stdout,
             )
-    if args.json:
-        print(json.dumps({"options": vars(args), "hardware": hardware(), "results": results}))
+    conclude(args, results=results)
 
 
 if __name__ == "__main__":

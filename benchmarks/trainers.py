@@ -215,7 +215,3 @@ def model_folder(shape: str, workload: str = "math") -> Iterator[str]:
     with tempfile.TemporaryDirectory() as folder:
         isolated(save_model, shape, workload, folder)
         yield folder
-
-
-def hardware() -> str:
-    return torch.cuda.get_device_name() if torch.cuda.is_available() else f"{torch.get_num_threads()} CPU threads"

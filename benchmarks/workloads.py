@@ -21,7 +21,7 @@ def make_shape(family: str, hidden: int, mlp: int, layers: int, heads: int, kv_h
 
 
 SHAPES = {
-    "tiny": make_shape("qwen2", 64, 128, 2, 4, 2, vocab_size=512, tie_word_embeddings=True),  # for a smoke run on a CPU
+    "tiny": make_shape("qwen2", 64, 128, 2, 2, 1, vocab_size=512, tie_word_embeddings=True),  # for a smoke run on a CPU
     "0.5b": make_shape("qwen2", 896, 4864, 24, 14, 2, tie_word_embeddings=True),  # Qwen2.5-0.5B
     "1.5b": make_shape("qwen2", 1536, 8960, 28, 12, 2, tie_word_embeddings=True),  # Qwen2.5-1.5B
     "8b": make_shape("qwen3", 4096, 12288, 36, 32, 8, head_dim=128),  # Qwen3-8B
