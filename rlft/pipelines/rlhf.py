@@ -4,7 +4,7 @@ import logging
 import warnings
 import zlib
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -27,6 +27,7 @@ from rlft.pipelines.prompting import sampling_of
 from rlft.pipelines.sameness import check_ranks
 from rlft.rollout.engine import Engine
 from rlft.rollout.factory import check_engine, make_engine
+from rlft.rollout.vllm.colocated import ColocatedEngine
 from rlft.trainer.checkpoint import Checkpoints
 from rlft.trainer.distillation import Distillation
 from rlft.trainer.evaluation import Evaluation
@@ -154,8 +155,9 @@ def _sampler(job: Prepared, engine: Engine, model: nn.Module, optimizer: Optimiz
     shares_engine = world.size > 1 and (args.engine.mode == "server" or args.engine.vllm_tensor_parallel_size > 1)
     takes_turns = world.size > 1 and job.turns is not None
     alone = not (world.layout.sharded or shares_engine or takes_turns or args.engine.offload_model)
-    steps = job.schedule.total_steps
-    return Sampler(engine, sampling, job.tokenizer, job.rewards, world, Stopwatch(), steps, make_room, alone, job.turns)
+    pause = engine.paused if isinstance(engine, ColocatedEngine) else nullcontext
+    parts = engine, sampling, job.tokenizer, job.rewards, world, Stopwatch(), job.schedule.total_steps
+    return Sampler(*parts, make_room, pause, alone, job.turns)
 
 
 def _plan(job: Prepared, policy: Policy, optimizer: Optimizer, folder: Path) -> str:

@@ -188,7 +188,7 @@ class Experience:
             row.old_logprobs = logprobs
 
     def _logprobs(self, passes: Passes, rows: list[Row]) -> list[Tensor]:
-        with self.sampler.stopwatch.time("score"):
+        with self.sampler.computing("score"):
             return passes.score(rows, self.args.sampling.temperature)[0] if rows else []
 
 

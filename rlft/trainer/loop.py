@@ -59,13 +59,13 @@ class Trainer:
     def train_step(self) -> None:
         started, stopwatch, grpo = perf_counter(), self.sampler.stopwatch, self.args.grpo
         rows = self.experience.take(self.step)
-        with stopwatch.time("update"):
+        with self.sampler.computing("update"):
             gradient = self.update.compute_gradient(rows)
         gap = check_engine(rows, gradient.logprobs, grpo.max_logprob_gap)
         self.experience.remember_policy(gradient.logprobs)
 
         learning_rate = self.schedule.learning_rate(self.step)
-        with stopwatch.time("update"):
+        with self.sampler.computing("update"):
             if self.reporter.health.allows_step(gradient.norm):
                 self.optimizer.step(learning_rate, gradient.norm)
                 self.sampler.stale = True

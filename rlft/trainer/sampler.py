@@ -1,9 +1,9 @@
 """Turn prompts into scored completions. Each rank samples its share of the groups, and all ranks get all of them."""
 
 import hashlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any
@@ -44,6 +44,7 @@ class Sampler:
     stopwatch: Stopwatch
     total_steps: int
     make_room: Callable[[], AbstractContextManager[None]]
+    pause: Callable[[], AbstractContextManager[None]]  # holds an engine that samples on this GPU in the background
     samples_alone: bool  # see World.together
     turns: Turns | None = None
     stale: bool = True  # the policy has changed since the engine last took its weights
@@ -60,6 +61,12 @@ class Sampler:
             with self.stopwatch.time("sync"):
                 self.world.together(self.engine.sync_weights)
             self.stale = False
+
+    @contextmanager
+    def computing(self, phase: str) -> Iterator[None]:
+        """A timed phase in which the trainer has its GPU to itself."""
+        with self.stopwatch.time(phase), self.pause():
+            yield
 
     def draw_own(
         self,

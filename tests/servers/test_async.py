@@ -3,6 +3,7 @@
 import time
 from contextlib import closing
 from copy import deepcopy
+from functools import partial
 from itertools import chain, count, repeat
 from threading import Event
 from unittest.mock import DEFAULT, Mock
@@ -16,7 +17,7 @@ from rlft.rewards.runners import in_background
 from rlft.rollout.engine import Sampling
 from rlft.rollout.vllm.decoder import Decoder
 from tests.servers.helpers import ROUNDING, gap, policy_and_engine, requests, update
-from tests.trainer.runs import checksum, options, read_log
+from tests.trainer.runs import checksum, options, read_log, train, trainer_for
 
 pytestmark = pytest.mark.vllm
 LONG = Sampling(max_tokens=64)
@@ -111,6 +112,23 @@ def test_rollouts_are_one_step_stale_corrected_and_resumed(model_dir, tmp_path):
     resumed = steps_of(result.folder)
     assert [line["rollout/staleness"] for line in resumed] == [0, 1, 0, 1] and resumed[2]["rollout/logprob_gap"] < 1e-4
     assert [line["prompt"] for line in read_log(result.folder, "completions.jsonl")] == prompts
+
+
+def test_the_engine_waits_for_the_update(model_dir, tmp_path, monkeypatch):
+    steps, spans = Mock(side_effect=Decoder._step), []
+    monkeypatch.setattr(Decoder, "_step", lambda self: steps(self))
+
+    def watch(work, *args, **kwargs):
+        before = steps.call_count
+        time.sleep(0.1)
+        result = work(*args, **kwargs)
+        spans.append(steps.call_count - before)
+        return result
+
+    with trainer_for(job(model_dir, tmp_path, max_steps=3)) as trainer:
+        trainer.update.compute_gradient = partial(watch, trainer.update.compute_gradient)
+        train(trainer)
+    assert spans == [0, 0, 0] and steps.called
 
 
 def test_rewards_see_one_batch_at_a_time_and_in_order(model_dir, tmp_path):

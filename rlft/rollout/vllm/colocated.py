@@ -3,7 +3,7 @@
 import os
 from collections import deque
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from itertools import chain
 from typing import Any
 
@@ -80,6 +80,10 @@ class ColocatedEngine:
         with _reported("sample"), self.awake():
             adapter = settings.adapter_request() if self.lora_rank else None
             return self.decoder.generate(everyone, sampling, adapter)[start : start + len(requests)]
+
+    def paused(self) -> AbstractContextManager[None]:
+        """Hold the threads that sample. Sharing the GPU and the interpreter with an update is slower than waiting."""
+        return self.decoder.turn()
 
     def close(self) -> None:
         if self.sleep_level:  # asleep, vLLM would release its memory a second time, and report a CUDA error

@@ -13,6 +13,7 @@ from transformers import PreTrainedTokenizerBase
 from rlft.rollout.engine import Completion, Request, Sampling
 from rlft.rollout.stop_words import cut_at_stop_word, stop_word_end
 from rlft.rollout.vllm import settings
+from rlft.rollout.vllm.bursts import Bursts, takes_bursts
 
 WORD_CHECK_TOKENS = 8  # sampled between two searches for a stop word
 
@@ -31,6 +32,8 @@ class Decoder:
 
     def __init__(self, engine: Any, tokenizer: PreTrainedTokenizerBase, stream: torch.cuda.Stream | None) -> None:
         self.engine, self.tokenizer, self.stream = engine, tokenizer, stream
+        core = engine.engine_core.engine_core
+        self.bursts = Bursts(core) if takes_bursts(core) else None
         self._running: dict[str, _Row] = {}
         self._names = map(str, count())
         self._version = 0  # of the weights
@@ -40,28 +43,28 @@ class Decoder:
     def generate(self, requests: Sequence[Request], sampling: Sampling, adapter: Any) -> list[Completion]:
         """Threads may call this at once, with one temperature. The first steps the engine for all, until it is done."""
         with torch.cuda.stream(self.stream):
-            with self._turn():
+            with self.turn():
                 rows = self._add(requests, sampling, adapter)
             with self._driving:
                 for row in rows:
                     while not row.done:
-                        with self._turn():
+                        with self.turn():
                             self._step()
         return [self._completion(row) for row in rows]
 
     @contextmanager
     def changing_weights(self) -> Iterator[None]:
         """Running requests wait, and then go on from their cache. Later ones share no cache with them."""
-        with self._turn():
+        with self.turn():
             if self.stream:
                 self.stream.synchronize()  # vLLM launches one step ahead
             self._version += 1
             yield
 
     @contextmanager
-    def _turn(self) -> Iterator[None]:
-        """With one lock alone, the thread that steps would take it again before a waiting one woke."""
-        with self._next_in_line:
+    def turn(self) -> Iterator[None]:
+        """No other thread uses the engine meanwhile."""
+        with self._next_in_line:  # or else the thread that steps would go on before a waiting one woke
             self._in_use.acquire()
         try:
             yield
@@ -116,7 +119,7 @@ class Decoder:
         return stop_word_end(self.tokenizer, row.stop_words, row.token_ids, checked) is not None
 
     def _completion(self, row: _Row) -> Completion:
-        """A speculative step may have sampled past a stop token."""
+        """A burst may have sampled past a stop token."""
         end = next((i for i, token in enumerate(row.token_ids, 1) if token in row.stop_token_ids), None)
         completion = Completion(row.token_ids[:end], row.logprobs[:end], "stop" if end else "length")
         return cut_at_stop_word(self.tokenizer, row.stop_words, completion)
