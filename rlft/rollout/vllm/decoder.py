@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
 from itertools import count
 from threading import Lock
 from typing import Any
@@ -11,30 +10,28 @@ import torch
 from transformers import PreTrainedTokenizerBase
 
 from rlft.rollout.engine import Completion, Request, Sampling
-from rlft.rollout.stop_words import cut_at_stop_word, stop_word_end
+from rlft.rollout.stop_words import cut_at_stop_word
 from rlft.rollout.vllm import settings
 from rlft.rollout.vllm.bursts import Bursts, takes_bursts
 
-WORD_CHECK_TOKENS = 8  # sampled between two searches for a stop word
 
+class _QuickList(list[int]):
+    """vLLM wants its stop ids in a list, which it searches after every token."""
 
-@dataclass(slots=True)
-class _Row:
-    stop_token_ids: frozenset[int]
-    stop_words: tuple[str, ...]
-    token_ids: list[int] = field(default_factory=list)
-    logprobs: list[float] = field(default_factory=list)
-    done: bool = False
+    def __init__(self, items: Sequence[int]) -> None:
+        super().__init__(items)
+        self._members = frozenset(items)
+
+    def __contains__(self, item: object) -> bool:
+        return item in self._members
 
 
 class Decoder:
-    """The host's work per token bounds vLLM's speed, so this reads its core's outputs and finds the stops itself."""
-
     def __init__(self, engine: Any, tokenizer: PreTrainedTokenizerBase, stream: torch.cuda.Stream | None) -> None:
         self.engine, self.tokenizer, self.stream = engine, tokenizer, stream
         core = engine.engine_core.engine_core
         self.bursts = Bursts(core) if takes_bursts(core) else None
-        self._running: dict[str, _Row] = {}
+        self._finished: dict[str, Any] = {}
         self._names = map(str, count())
         self._version = 0  # of the weights
         self._failure: Exception | None = None
@@ -44,13 +41,14 @@ class Decoder:
         """Threads may call this at once, with one temperature. The first steps the engine for all, until it is done."""
         with torch.cuda.stream(self.stream):
             with self.turn():
-                rows = self._add(requests, sampling, adapter)
+                names = self._add(requests, sampling, adapter)
             with self._driving:
-                for row in rows:
-                    while not row.done:
+                for name in names:
+                    while name not in self._finished:
                         with self.turn():
                             self._step()
-        return [self._completion(row) for row in rows]
+        completions = [settings.completion(self._finished.pop(name)) for name in names]
+        return [cut_at_stop_word(self.tokenizer, sampling.stop_words, completion) for completion in completions]
 
     @contextmanager
     def changing_weights(self) -> Iterator[None]:
@@ -71,55 +69,23 @@ class Decoder:
         finally:
             self._in_use.release()
 
-    def _add(self, requests: Sequence[Request], sampling: Sampling, adapter: Any) -> list[_Row]:
+    def _add(self, requests: Sequence[Request], sampling: Sampling, adapter: Any) -> list[str]:
         from vllm.inputs import tokens_input
 
         self.engine.collective_rpc("rlft_set_temperature", args=(sampling.temperature or 1.0,))
-        endless, stops = replace(sampling, stop_token_ids=(), stop_words=()), frozenset(sampling.stop_token_ids)
-        checked = [
-            self.engine.input_processor.process_inputs(
-                next(self._names),
-                tokens_input(list(request.prompt_ids), cache_salt=str(self._version)),
-                settings.sampling_params(request, endless),
-                supported_tasks=("generate",),
-                lora_request=adapter,
-            )
-            for request in requests
-        ]
-        for request in checked:
-            self._running[request.request_id] = _Row(stops, sampling.stop_words)
-            self.engine.engine_core.add_request(request)
-        return [self._running[request.request_id] for request in checked]
+        names, stops = [next(self._names) for _ in requests], _QuickList(sampling.stop_token_ids)
+        for name, request in zip(names, requests, strict=True):
+            prompt = tokens_input(list(request.prompt_ids), cache_salt=str(self._version))
+            params = settings.sampling_params(request, sampling)
+            params.stop_token_ids = stops
+            self.engine.add_request(name, prompt, params, lora_request=adapter)
+        return names
 
     def _step(self) -> None:
         if self._failure:  # another thread's, which may have lost tokens of any batch
             raise self._failure
         try:
-            outputs = self.engine.engine_core.get_output().outputs
-            ended = [output.request_id for output in outputs if self._extend(self._running[output.request_id], output)]
-            self.engine.engine_core.abort_requests(ended)
+            self._finished.update((result.request_id, result) for result in self.engine.step() if result.finished)
         except Exception as error:
             self._failure = error
             raise
-        for name in ended:
-            self._running.pop(name).done = True
-
-    def _extend(self, row: _Row, output: Any) -> bool:
-        """Whether the row ends here."""
-        if output.finished and str(output.finish_reason) != "length":
-            raise RuntimeError(f"vLLM ended a completion with {str(output.finish_reason)!r}.")
-        new, before = output.new_token_ids, len(row.token_ids)
-        row.token_ids += new
-        row.logprobs += output.new_logprobs.logprobs[:, 0].tolist()
-        if output.finished or not row.stop_token_ids.isdisjoint(new):
-            return True
-        checked = before - before % WORD_CHECK_TOKENS
-        if not row.stop_words or len(row.token_ids) < checked + WORD_CHECK_TOKENS:
-            return False
-        return stop_word_end(self.tokenizer, row.stop_words, row.token_ids, checked) is not None
-
-    def _completion(self, row: _Row) -> Completion:
-        """A burst may have sampled past a stop token."""
-        end = next((i for i, token in enumerate(row.token_ids, 1) if token in row.stop_token_ids), None)
-        completion = Completion(row.token_ids[:end], row.logprobs[:end], "stop" if end else "length")
-        return cut_at_stop_word(self.tokenizer, row.stop_words, completion)
