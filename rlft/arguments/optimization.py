@@ -54,4 +54,4 @@ class PerformanceArguments(Group):
         None, "Recompute activations to save memory. Default: only when memory needs it."
     )
     padding_free: bool = option(True, "Pack rows without padding and compute each prompt once, where that is exact.")
-    use_liger_kernel: bool = option(True, "Use Liger's fused layers on a GPU, where they are exact.")
+    use_liger_kernel: bool = option(True, "Use fused norms, MLPs and RoPE on a GPU, where they are exact.")

@@ -3,15 +3,18 @@
 import random
 from collections.abc import Sequence
 from concurrent.futures import Future, wait
+from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import partial
+from functools import lru_cache, partial
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from rlft.arguments.parsing import notice
 from rlft.arguments.rlhf import RLHFArguments
 from rlft.data.prompt import Prompt
+from rlft.errors import UserError
 from rlft.rewards.runners import in_background
 from rlft.rollout.engine import Lost
 from rlft.trainer.advantages import advantages
@@ -42,6 +45,9 @@ class Experience:
     # With async_generate: the draws from `position` on, each with the step of the weights that it started from.
     _ahead: list[tuple[Future[Draw], int]] = field(default_factory=list)
 
+    def __post_init__(self) -> None:
+        self._prompts_at = lru_cache(maxsize=3)(self._read_prompts)
+
     def take(self, step: int) -> list[Row]:
         """The rows of the optimizer step that follows `step` finished ones."""
         count = self.args.batch.step_rows
@@ -52,6 +58,11 @@ class Experience:
         if 0 < len(fresh) < len(set(rows)):  # a step that straddles two rollouts is off-policy as a whole
             self._score_old(fresh)
         return rows
+
+    def read_ahead(self) -> None:
+        """Tokenise the next draw's prompts. A bad one is reported if its turn comes."""
+        with suppress(UserError):
+            self._prompts_at(self._next_position)
 
     def remember_policy(self, known: dict[Row, Tensor]) -> None:
         """Before the weights change, give the waiting rows their old log-probs. `known` saves a pass for some."""
@@ -150,27 +161,32 @@ class Experience:
 
     def _start_draw(self, step: int) -> None:
         self.sampler.sync()
-        position = self.position + len(self._ahead) * self.args.batch.prompts_per_rollout
+        position = self._next_position
         request = self._prompts_at(position), self.args.grpo.num_generations, self._stream, position, step
         after = self._ahead[-1][0] if self._ahead else None
         self._ahead.append((in_background(self.sampler.draw_own, *request, after), step))
 
     @property
+    def _next_position(self) -> int:
+        return self.position + len(self._ahead) * self.args.batch.prompts_per_rollout
+
+    @property
     def _stream(self) -> str:
         return f"{self.args.optimization.seed}/train"
 
-    def _prompts_at(self, position: int) -> list[Prompt]:
+    def _read_prompts(self, position: int) -> list[Prompt]:
         return [self.prompts[index] for index in self.schedule.prompt_indices(position)]
 
     def _row(self, draw: Draw, index: int) -> Row:
         completion = draw.completions[index]
         trained = not (self.args.objective.overlong_filter and completion.finish_reason == "length")
-        loss_mask = torch.full((len(completion.token_ids),), trained)
+        loss_mask = np.full(len(completion.token_ids), trained)  # numpy reads lists several times faster than torch
         prompt_ids = draw.prompts[index // draw.group_size].token_ids
         if isinstance(completion, Trajectory):
-            prompt_ids, loss_mask = tuple(completion.prompt_ids), loss_mask & torch.tensor(completion.loss_mask)
-        logprobs = torch.tensor(completion.logprobs)[loss_mask]
-        return Row(prompt_ids, torch.tensor(completion.token_ids), loss_mask, rollout_logprobs=logprobs)
+            prompt_ids, loss_mask = tuple(completion.prompt_ids), loss_mask & np.array(completion.loss_mask, bool)
+        token_ids = torch.from_numpy(np.array(completion.token_ids, np.int64))
+        logprobs = torch.from_numpy(np.array(completion.logprobs, np.float32)[loss_mask])
+        return Row(prompt_ids, token_ids, torch.from_numpy(loss_mask), rollout_logprobs=logprobs)
 
     def _replace_flat_groups(self, groups: list[Group], rows: list[Row], step: int) -> tuple[list[Group], list[Row]]:
         """DAPO's dynamic sampling. If the extra draws fall short, groups without spread fill the batch."""

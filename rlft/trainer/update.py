@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -35,8 +35,8 @@ class Update:
         self.optimizer, self.world = passes.optimizer, passes.world
         self.needs_advantage = args.objective.needs_advantage and teacher is None
 
-    def compute_gradient(self, rows: Sequence[Row]) -> Gradient:
-        """`rows` is the whole step, the same on every rank."""
+    def compute_gradient(self, rows: Sequence[Row], meanwhile: Callable[[], None] = lambda: None) -> Gradient:
+        """`rows` is the whole step, the same on every rank. The host does `meanwhile` as the GPU ends its passes."""
         weighted, entropy_weight = self._weigh(rows)
         originals = dict(zip(weighted, rows, strict=True))
         weighted = [row for row in weighted if row.loss_tokens]
@@ -45,6 +45,7 @@ class Update:
             weighted = [row for row in weighted if row.advantage] or weighted[:1]
         while True:
             outputs = self.passes.run(weighted, partial(self._learn, entropy_weight), training=True)
+            meanwhile()
             norm = self.optimizer.finish_gradient()
             if math.isfinite(norm) or not self.optimizer.lower_loss_scale():
                 break

@@ -38,13 +38,13 @@ def assert_learns(options, summary=max, limit=ROUNDING):
     with trainer_for(options | {"learning_rate": 1e-3}) as trainer:
         compute = trainer.update.compute_gradient
 
-        def record(rows):
+        def record(rows, meanwhile):
             scores, _ = trainer.update.passes.score(rows, 1.0)
             for row, own in zip(rows, scores, strict=True):
                 starts = row.loss_mask & ~torch.cat([torch.tensor([False]), row.loss_mask[:-1]])
                 turns = starts.cumsum(0)[row.loss_mask]
                 gaps.extend(zip(turns.tolist(), (own - row.rollout_logprobs).abs().tolist(), strict=True))
-            return compute(rows)
+            return compute(rows, meanwhile)
 
         trainer.update.compute_gradient = record
         trainer.train()
