@@ -25,7 +25,7 @@ class GRPOArguments(Group):
         3, "The most extra batches drawn to replace them.", at_least=1, only_if={"dynamic_sample": (True,)}
     )
     async_generate: bool = option(
-        False, "Sample the next batch ahead, with weights up to one batch old. Needs vLLM or LMDeploy."
+        False, "Sample the next batch during the update, with weights up to one batch old. Needs vLLM or LMDeploy."
     )
     max_logprob_gap: float = option(
         0.5, "Stop if the engine's and the trainer's log-probs differ by more than this on average.", above=0

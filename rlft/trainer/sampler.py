@@ -44,7 +44,7 @@ class Sampler:
     stopwatch: Stopwatch
     total_steps: int
     make_room: Callable[[], AbstractContextManager[None]]
-    pause: Callable[[], AbstractContextManager[None]]  # holds an engine that samples on this GPU in the background
+    pause: Callable[[], AbstractContextManager[None]]  # holds an engine whose background work would slow the trainer
     samples_alone: bool  # see World.together
     turns: Turns | None = None
     stale: bool = True  # the policy has changed since the engine last took its weights
@@ -64,7 +64,7 @@ class Sampler:
 
     @contextmanager
     def computing(self, phase: str) -> Iterator[None]:
-        """A timed phase in which the trainer has its GPU to itself."""
+        """A timed phase of the trainer's own work on the model."""
         with self.stopwatch.time(phase), self.pause():
             yield
 

@@ -1,9 +1,9 @@
 """Colocated vLLM with two rollouts in flight."""
 
 import time
+from concurrent.futures import wait
 from contextlib import closing
 from copy import deepcopy
-from functools import partial
 from itertools import chain, count, repeat
 from threading import Event
 from unittest.mock import DEFAULT, Mock
@@ -17,7 +17,7 @@ from rlft.rewards.runners import in_background
 from rlft.rollout.engine import Sampling
 from rlft.rollout.vllm.decoder import Decoder
 from tests.servers.helpers import ROUNDING, gap, policy_and_engine, requests, update
-from tests.trainer.runs import checksum, options, read_log, train, trainer_for
+from tests.trainer.runs import checksum, options, read_log, trainer_for
 
 pytestmark = pytest.mark.vllm
 LONG = Sampling(max_tokens=64)
@@ -114,21 +114,16 @@ def test_rollouts_are_one_step_stale_corrected_and_resumed(model_dir, tmp_path):
     assert [line["prompt"] for line in read_log(result.folder, "completions.jsonl")] == prompts
 
 
-def test_the_engine_waits_for_the_update(model_dir, tmp_path, monkeypatch):
-    steps, spans = Mock(side_effect=Decoder._step), []
-    monkeypatch.setattr(Decoder, "_step", lambda self: steps(self))
-
-    def watch(work, *args, **kwargs):
-        before = steps.call_count
-        time.sleep(0.1)
-        result = work(*args, **kwargs)
-        spans.append(steps.call_count - before)
-        return result
-
-    with trainer_for(job(model_dir, tmp_path, max_steps=3)) as trainer:
-        trainer.update.compute_gradient = partial(watch, trainer.update.compute_gradient)
-        train(trainer)
-    assert spans == [0, 0, 0] and steps.called
+@pytest.mark.parametrize("bursts", [True, False])
+def test_only_an_engine_with_bursts_samples_during_the_update(model_dir, tmp_path, bursts):
+    with trainer_for(job(model_dir, tmp_path, vllm_engine_kwargs={"disable_log_stats": bursts})) as trainer:
+        engine, sampler = trainer.sampler.engine, trainer.sampler
+        sampler.sync()
+        with sampler.computing("update"):
+            running = in_background(engine.generate, requests([5]), Sampling(max_tokens=2))
+            wait([running], timeout=60 if bursts else 0.5)
+            assert running.done() == bursts
+        assert len(running.result(60)) == 2
 
 
 def test_rewards_see_one_batch_at_a_time_and_in_order(model_dir, tmp_path):

@@ -3,7 +3,7 @@
 import os
 from collections import deque
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from itertools import chain
 from typing import Any
 
@@ -82,8 +82,8 @@ class ColocatedEngine:
             return self.decoder.generate(everyone, sampling, adapter)[start : start + len(requests)]
 
     def paused(self) -> AbstractContextManager[None]:
-        """Hold the threads that sample. Sharing the GPU and the interpreter with an update is slower than waiting."""
-        return self.decoder.turn()
+        """Hold the threads that sample, if they step token by token: they would take the interpreter from a pass."""
+        return nullcontext() if self.decoder.bursts else self.decoder.turn()
 
     def close(self) -> None:
         if self.sleep_level:  # asleep, vLLM would release its memory a second time, and report a CUDA error
