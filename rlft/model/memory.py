@@ -1,8 +1,5 @@
-"""The memory that training needs, estimated from a model's config, and the memory that it can have."""
+"""Estimate the memory that training needs, from a model's config."""
 
-import os
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 
 import psutil
@@ -57,16 +54,3 @@ def free_bytes(device: torch.device) -> int:
     free, total = torch.cuda.mem_get_info(device)
     allowed = int(total * torch.cuda.get_per_process_memory_fraction(device))
     return min(free + torch.cuda.memory_reserved(device), allowed) - torch.cuda.memory_allocated(device)
-
-
-@contextmanager
-def expandable_segments(device: torch.device) -> Iterator[None]:
-    """Without them, each pass that is longer than all before it takes its activations from CUDA anew."""
-    if device.type != "cuda" or any(name.startswith("PYTORCH") and "ALLOC_CONF" in name for name in os.environ):
-        yield
-        return
-    torch._C._accelerator_setAllocatorSettings("expandable_segments:True")
-    try:
-        yield
-    finally:
-        torch._C._accelerator_setAllocatorSettings("expandable_segments:False")

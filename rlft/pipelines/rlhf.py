@@ -20,7 +20,6 @@ from rlft.console import as_text, log_to_terminal
 from rlft.errors import UserError
 from rlft.model.loading import load_model
 from rlft.model.lora import TRAINED, make_trainable
-from rlft.model.memory import expandable_segments
 from rlft.model.policy import Policy
 from rlft.model.sharding import reshard, shard, staging_device
 from rlft.pipelines.prepare import Prepared, prepare
@@ -85,8 +84,6 @@ def grpo_trainer(job: Prepared) -> Iterator[Trainer]:
     max_length = check_engine(args, job.config, [job.prompts, job.held_out], job.max_prompt_length)
     with World.join(job.device, args.layout, args.distributed.ddp_timeout) as world, ExitStack() as stack:
         check_ranks(world, job.digest, job.source)
-        if args.engine.mode != "colocate":  # vLLM can neither put such memory to sleep nor share it between ranks
-            stack.enter_context(expandable_segments(job.device))
         folder = Path(world.on_main(lambda: str(stack.enter_context(claimed_folder(args, job.source)))))
         model, reference = _load_models(args, world)
         policy = _policy(model, TRAINED, args, world)
