@@ -44,6 +44,7 @@ class Experience:
     queue: list[Row] = field(default_factory=list)
     # With async_generate: the draws from `position` on, each with the step of the weights that it started from.
     _ahead: list[tuple[Future[Draw], int]] = field(default_factory=list)
+    _unlogged: list[tuple[int, list[Group], list[Row]]] = field(default_factory=list)  # each with its step
 
     def __post_init__(self) -> None:
         self._prompts_at = lru_cache(maxsize=3)(self._read_prompts)
@@ -59,9 +60,10 @@ class Experience:
             self._score_old(fresh)
         return rows
 
-    def read_ahead(self) -> None:
-        """Tokenise the next draw's prompts. A bad one is reported if its turn comes."""
-        with suppress(UserError):
+    def catch_up(self) -> None:
+        """The host's work that no gradient waits for: log the completions, and tokenise the next draw's prompts."""
+        self._log_completions()
+        with suppress(UserError):  # a bad prompt is reported if its turn comes
             self._prompts_at(self._next_position)
 
     def remember_policy(self, known: dict[Row, Tensor]) -> None:
@@ -80,6 +82,7 @@ class Experience:
 
     def close(self) -> None:
         """An engine cannot be closed while it samples. A resumed run samples these draws again."""
+        self._log_completions()
         wait([draw for draw, _ in self._ahead])
 
     def rows_of(self, draw: Draw) -> list[Row]:
@@ -120,10 +123,15 @@ class Experience:
         for row, advantage in zip(rows, values, strict=True):
             row.advantage = advantage
         if self.args.output.log_completions:
-            texts = {ids: self.sampler.tokenizer.decode(list(ids)) for ids in {row.prompt_ids for row in rows}}
-            prompts = [texts[row.prompt_ids] for row in rows]
-            self.reporter.completions(step + 1, completion_records(groups, prompts, values, self.sampler.rewards.names))
+            self._unlogged.append((step + 1, groups, rows))
         return rows
+
+    def _log_completions(self) -> None:
+        while self._unlogged:
+            step, groups, rows = self._unlogged.pop(0)
+            texts = {ids: self.sampler.tokenizer.decode(list(ids)) for ids in {row.prompt_ids for row in rows}}
+            prompts, values = [texts[row.prompt_ids] for row in rows], [row.advantage for row in rows]
+            self.reporter.completions(step, completion_records(groups, prompts, values, self.sampler.rewards.names))
 
     def _draw_groups(self, step: int) -> tuple[list[Group], list[Row]]:
         draw = self._draw(step)

@@ -60,7 +60,7 @@ class Trainer:
         started, stopwatch, grpo = perf_counter(), self.sampler.stopwatch, self.args.grpo
         rows = self.experience.take(self.step)
         with self.sampler.computing("update"):
-            gradient = self.update.compute_gradient(rows, meanwhile=self.experience.read_ahead)
+            gradient = self.update.compute_gradient(rows, meanwhile=self.experience.catch_up)
         gap = check_engine(rows, gradient.logprobs, grpo.max_logprob_gap)
         self.experience.remember_policy(gradient.logprobs)
 
