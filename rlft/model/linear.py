@@ -84,13 +84,18 @@ Maker = Callable[[], Product]
 
 def product_maker(layer: Any, adapter: str | None, sum_of: SumOf) -> Maker | None:
     """None for a layer that only its own forward can compute, such as a quantised one."""
-    if type(layer) is nn.Linear:
+    if _is_plain(layer):
         return partial(Product, layer, sum_of)
-    if type(layer) is not lora.Linear or type(layer.base_layer) is not nn.Linear or layer.lora_variant:
+    if type(layer) is not lora.Linear or not _is_plain(layer.base_layer) or layer.lora_variant:
         return None
     if adapter is None or adapter not in layer.lora_A:
         return partial(Product, layer.base_layer, sum_of)
     return partial(AdaptedProduct, layer, adapter, sum_of) if layer.lora_B[adapter].bias is None else None
+
+
+def _is_plain(layer: nn.Module) -> bool:
+    """compressed-tensors quantises a layer by replacing its forward, and leaves its class alone."""
+    return type(layer) is nn.Linear and "forward" not in vars(layer)
 
 
 def project(makers: Sequence[Maker], inputs: Tensor) -> tuple[Tensor, ...]:

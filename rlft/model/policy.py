@@ -107,7 +107,8 @@ class Policy:
         # Recomputed layers run during the backward pass.
         with self._in_pass(checkpointing), overridden([(self, "_sums", sums or {})]):
             (self._forward(rows, read)[0] * loss_scale).backward()
-        return outputs[0]
+        # Even a spent graph holds memory, such as a half-precision copy of the adapter.
+        return outputs[0]._replace(loss=outputs[0].loss.detach())
 
     def _sum_of(self, weight: Tensor) -> Tensor | None:
         return self._sums.get(weight)

@@ -1,3 +1,5 @@
+import weakref
+
 import pytest
 import torch
 from hypothesis import given
@@ -11,6 +13,7 @@ from rlft.loss import LossOutput
 from rlft.model import policy as policy_module
 from rlft.model.attention import PACKABLE
 from rlft.model.layers import FUSABLE
+from rlft.model.linear import AdaptedProduct
 from rlft.model.loading import find_device, load_model
 from rlft.model.lora import adapter_parameters, make_trainable
 from rlft.model.packing import Tokens
@@ -152,6 +155,15 @@ def test_fused_layers_leave_linear_layers_of_other_kinds_to_their_own_forward(in
     assert_fused_matches_plain(get_peft_model(make_model().to(DEVICE), config).eval(), summing=True)
 
 
+@pytest.mark.parametrize("target", ["up_proj", "q_proj"])
+def test_a_linear_layer_keeps_a_forward_that_was_set_on_it(interpretable, target):
+    """As compressed-tensors sets one, under an adapter or beside it."""
+    model = make_model().to(DEVICE)
+    layer = model.model.layers[1].mlp.up_proj
+    layer.forward = lambda inputs: torch.nn.functional.linear(inputs.clamp(-1, 1), layer.weight)
+    assert_fused_matches_plain(with_adapter(model, TunerArguments(target_modules=(target,))))
+
+
 def test_rounding_a_pass_up_changes_nothing():
     policy = Policy(with_adapter(make_model("mistral").to(DEVICE)), DEVICE, PerformanceArguments())
     policy.pass_multiple = 64
@@ -210,6 +222,15 @@ def test_linear_layers_add_autograds_gradient_to_their_sums(dtype, checkpointing
     assert all(parameter.grad is None for name, parameter in trained.items() if "up_proj" in name)
     actual = {name: (sums[p] + (0 if p.grad is None else p.grad)).cpu() for name, p in trained.items()}
     assert relative_error(actual, expected) < (1e-5 if dtype == torch.float32 else 0.02)
+
+
+def test_a_finished_pass_keeps_no_copy_of_the_adapter(monkeypatch):
+    """A step keeps the outputs of all its passes."""
+    policy = Policy(with_adapter(make_model(dtype=torch.bfloat16).to(DEVICE)), DEVICE, PerformanceArguments())
+    copies, forward = [], AdaptedProduct.forward
+    monkeypatch.setattr(AdaptedProduct, "forward", lambda own, x: copies.append(weakref.ref(own.up)) or forward(own, x))
+    output = policy.learn(make_rows(), lambda hidden, *_: LossOutput(hidden.sum(), hidden.detach(), None, {}))
+    assert output.loss.isfinite() and copies and all(copy() is None for copy in copies)
 
 
 def test_checkpointing_keeps_fewer_activations():
