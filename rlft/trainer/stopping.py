@@ -61,7 +61,7 @@ def resume_command(args: RLHFArguments | StageArguments, checkpoint: Path) -> st
     if isinstance(args, RLHFArguments) and any(map(callable, (*args.reward.reward_funcs, *args.turns.tools))):
         return f"call rlft.rlhf again, with resume_from_checkpoint={str(checkpoint)!r}"
     ranks, command = world_size(), "sft" if isinstance(args, SFTArguments) else "rlhf"
-    per_node = count("LOCAL_WORLD_SIZE", default=ranks)
+    per_node = ranks // count("GROUP_WORLD_SIZE")  # the machines; vLLM on a CPU overwrites LOCAL_WORLD_SIZE
     variables = {name: os.environ[name] for name in ("CUDA_VISIBLE_DEVICES",) if name in os.environ}
     if ranks > 1:
         variables["NPROC_PER_NODE"] = str(per_node)
