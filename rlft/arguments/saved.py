@@ -9,7 +9,8 @@ from typing import Any
 from rlft.errors import UserError
 
 FORMAT_VERSION = 1
-MANIFEST, ARGS, STATE = "checkpoint.json", "args.json", "state"
+MANIFEST, ARGS, HELD_OUT = "checkpoint.json", "args.json", "held_out.json"
+STATE, PROGRESS = "state", "progress.json"
 
 
 def read_json(path: Path) -> dict[str, Any]:
