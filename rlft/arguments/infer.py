@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 from rlft.arguments.checkpoint import PROMPTING, recover
 from rlft.arguments.data import DataArguments
@@ -11,9 +11,25 @@ from rlft.arguments.fields import Group, option, options_of
 from rlft.arguments.grpo import SamplingArguments
 from rlft.arguments.model import ModelArguments
 from rlft.arguments.reward import RewardArguments
+from rlft.arguments.turns import TurnArguments
 from rlft.arguments.values import read_value
 
 _QUANTISATION = ("quant_method", "quant_bits", "bnb_4bit_quant_type")
+
+
+# What the user gives for one of these replaces the checkpoint's choice for all of them.
+_CHOICES = (
+    ({"dataset", "val_dataset"}, {"split_dataset_ratio"}),
+    ({"reward_funcs"}, {"reward_weights"}),
+    ({"tools", "multi_turn_scheduler", "gym_env"}, {"use_gym_env"}),
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class PlayArguments(TurnArguments):
+    """Tools and turns"""
+
+    loss_scale: ClassVar[str] = "default"  # type: ignore[misc, assignment]  # no option, since nothing is trained
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,15 +57,22 @@ class ReplyArguments(SamplingArguments):
 class InferArguments(Group):
     """Inference"""
 
-    load_data_args: bool = option(False, "Score the checkpoint's own held-out data, with its rewards and plugins.")
+    load_data_args: bool = option(
+        False, "Repeat the checkpoint's evaluation: its held-out rows and sampling, and its rewards, tools and plugins."
+    )
     result_path: str | None = option(None, "A new JSONL file for every reply and its scores.")
     pass_threshold: float = option(1.0, "For pass@k, a reply passes if its first reward is at least this.")
-    max_batch_size: int = option(256, "About this many replies are sampled and scored at a time.", at_least=1)
+    max_batch_size: int | None = option(
+        None,
+        "About this many replies are sampled and scored at a time. Default: 256, or the run's with load_data_args.",
+        at_least=1,
+    )
 
     model: ModelArguments
     sampling: ReplyArguments
     data: DataArguments
     reward: RewardArguments
+    turns: PlayArguments
 
     @classmethod
     def recovered(cls, written: dict[str, Any]) -> dict[str, Any]:
@@ -59,15 +82,21 @@ class InferArguments(Group):
             with_data = read_value(declared["load_data_args"], written.get("load_data_args", False))
         except ValueError:  # reported with the other mistakes
             with_data = False
-        if with_data:
-            names += [name for name, found in declared.items() if found.path in (("data",), ("reward",))]
-        # What the user chose replaces the checkpoint's choice whole.
-        replaced = (
-            {"dataset", "val_dataset", "split_dataset_ratio"} if {"dataset", "val_dataset"} & set(written) else ()
-        )
-        weights = ("reward_weights",) if "reward_funcs" in written else ()
-        options = recover(written, [name for name in names if name not in (*replaced, *weights)])
+        if with_data:  # the only way in which a checkpoint names code to run
+            names += [name for name, found in declared.items() if found.path not in ((), ("model",))]
+            names += ["torch_dtype", *["num_generations_eval"] * _takes_count(written)]
+        replaced = {name for leading, others in _CHOICES if leading & written.keys() for name in leading | others}
+        options = recover(written, [name for name in names if name not in replaced])
+        if "num_generations_eval" in options and "num_generations_eval" not in written:
+            options["num_samples"] = options.pop("num_generations_eval")
         return recover(options, _QUANTISATION) if options.get("adapters") else options
+
+    def resolved(self) -> Self:
+        return replace(
+            self,
+            data=replace(self.data, max_length=self.data.max_length or self.turns.default_max_length(self.sampling)),
+            reward=replace(self.reward, reward_funcs=self.turns.with_gym_reward(self.reward.reward_funcs)),
+        )
 
     @property
     def is_chat(self) -> bool:
@@ -75,7 +104,16 @@ class InferArguments(Group):
 
     def problems(self) -> Iterator[str]:
         needs_data = self.reward.reward_funcs or self.reward.reward_model or self.result_path or self.load_data_args
-        if self.is_chat and (needs_data or self.sampling.num_samples > 1):
-            yield "Rewards, a result file and several samples need prompts to answer. Give --val_dataset."
+        if self.is_chat and (needs_data or self.turns.enabled or self.sampling.num_samples > 1):
+            yield "Rewards, tools, a result file and several samples need prompts to answer. Give --val_dataset."
         if self.result_path and Path(self.result_path).expanduser().exists():
             yield f"--result_path {self.result_path} exists. Choose another name, or delete it."
+
+
+def _takes_count(written: dict[str, Any]) -> bool:
+    """Whether the run's number of replies applies. Greedy sampling has only one to give."""
+    try:
+        is_greedy = read_value(options_of(ReplyArguments)["temperature"], written.get("temperature")) == 0
+    except ValueError:  # reported with the other mistakes
+        is_greedy = False
+    return not is_greedy and "num_samples" not in written

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from rlft.arguments.batch import BatchPlan
 from rlft.arguments.fields import Group, option, options_of
 from rlft.arguments.parsing import to_dict
-from rlft.arguments.saved import Saved, checkpoints_in
+from rlft.arguments.saved import Saved, checkpoints_in, flaw, renamed_checkpoints
 from rlft.errors import UserError
 
 if TYPE_CHECKING:
@@ -44,7 +44,13 @@ class CheckpointArguments(Group):
         if not self.resume_from_checkpoint:
             return None
         if self.resume_from_checkpoint == "auto":
-            return Saved.newest_in(Path(output_dir))
+            saved = Saved.newest_in(Path(output_dir))
+            if not saved and (renamed := renamed_checkpoints(Path(output_dir))):
+                raise UserError(
+                    f"{output_dir} holds a run whose checkpoint has been renamed. To go on with it, give "
+                    f"--resume_from_checkpoint {renamed[0]}. To start afresh, choose another --output_dir."
+                )
+            return saved
         path = Path(self.resume_from_checkpoint).expanduser()
         if not path.is_dir():
             raise UserError(f"--resume_from_checkpoint {path}: there is no such folder. Give a checkpoint, or auto.")
@@ -112,8 +118,9 @@ def resume_notices(job: "RLHFArguments | StageArguments") -> Iterator[str]:
     for name, (old, new) in changes(saved, job).items():
         if name not in (*BATCH, "dry_run"):
             yield f"{describe_change(name, old, new)} in the checkpoint. The new value applies."
-    if later := [path.name for step, path in checkpoints_in(saved.path.parent).items() if step > saved.step]:
-        yield f"Resuming from {saved.path.name}, and not from the later {', '.join(later)}."
+    if later := [path for step, path in checkpoints_in(saved.path.parent).items() if step > saved.step]:
+        names = (f"{path.name} ({reason})" if (reason := flaw(path)) else path.name for path in later)
+        yield f"Resuming from {saved.path.name}, and not from the later {', '.join(names)}."
 
 
 def _is_conflict(name: str, old: Any, new: Any) -> bool:

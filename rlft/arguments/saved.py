@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from rlft.arguments.checksums import MANIFEST, damaged, listed
 from rlft.errors import UserError
 
 FORMAT_VERSION = 1
-MANIFEST, ARGS, HELD_OUT = "checkpoint.json", "args.json", "held_out.json"
-STATE, PROGRESS = "state", "progress.json"
+ARGS, HELD_OUT, STATE, PROGRESS = "args.json", "held_out.json", "state", "progress.json"
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -33,6 +33,12 @@ def checkpoints_in(folder: Path) -> dict[int, Path]:
 def runs_in(folder: Path) -> dict[Path, int]:
     """The folders that --add_version made, with their numbers."""
     return {path: int(match[1]) for path in folder.glob("v*") if (match := re.match(r"v(\d+)-", path.name))}
+
+
+def renamed_checkpoints(folder: Path) -> list[Path]:
+    """In a run's folder or the runs in it, those that are not named for their step."""
+    found = (manifest.parent for run in (folder, *runs_in(folder)) for manifest in run.glob(f"*/{MANIFEST}"))
+    return sorted(path for path in found if not re.fullmatch(r"checkpoint-\d+|\..*", path.name))
 
 
 @dataclass(frozen=True)
@@ -66,7 +72,7 @@ class Saved:
 
 
 def flaw(path: Path) -> str | None:
-    """Why training cannot go on from this checkpoint."""
+    """Why training cannot go on from this checkpoint. Its tensors' checksums wait until they are restored."""
     try:
         manifest, state, options = map(read_json, (path / MANIFEST, path / STATE / MANIFEST, path / ARGS))
     except UserError as error:
@@ -83,4 +89,9 @@ def flaw(path: Path) -> str | None:
         for name, size in files.items():
             if not (folder / name).is_file() or (folder / name).stat().st_size != size:
                 return f"{name} is missing or incomplete"
-    return None
+    if broken := damaged(listed(path, ".json") | listed(path / STATE, ".json")):
+        return f"{broken[0].name} is missing or damaged"
+    try:  # where there is no checksum
+        return None if "checksums" in state or read_json(path / STATE / PROGRESS) else f"{PROGRESS} is missing"
+    except UserError:
+        return f"{PROGRESS} is damaged"

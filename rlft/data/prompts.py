@@ -7,6 +7,7 @@ import tempfile
 import weakref
 from array import array
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple, overload
 
@@ -14,10 +15,14 @@ import numpy as np
 from tqdm import tqdm
 
 from rlft.arguments.data import DataArguments
+from rlft.data.composing import composed
 from rlft.data.files import Row, Rows
-from rlft.data.layouts import BadRow, has_prompt_column, read_chat
+from rlft.data.layouts import BadRow, Message, has_prompt_column, read_chat, unread_columns
+from rlft.data.messages import is_trained
 from rlft.data.prompt import Prompt
+from rlft.data.replies import read_reply
 from rlft.data.sources import HELD_OUT_SPLITS, TRAINING_SPLITS, Source
+from rlft.data.split import NO_PAST, Past, Pool, Split, Table, divide, prompt_key
 from rlft.data.template import Template
 from rlft.errors import RunError, UserError
 
@@ -62,6 +67,7 @@ class PromptSet(Sequence[Prompt]):
         self.columns = tuple(scan.columns)
         self.has_references = scan.has_references  # whether any row has a gold answer
         self.dropped = dropped  # overlong prompts
+        self.split = scan.split
 
     def __len__(self) -> int:
         return len(self._indices)
@@ -109,6 +115,60 @@ class Scan:
         self.overlong = 0
         self.skipped = 0
         self.first_problem = ""
+        self.split = Split()  # of both scans, once their rows are divided
+        self._keys, self._turn_rows, self._turn_keys = array("Q"), array("q"), array("Q")
+        self._bare_format = "\n\n".join(f"{{{name}}}" for name in data.formatted_columns) or None
+        self._wanted: set[int] | None = None  # the only prompts to read
+
+    def table(self, specs: Sequence[str], recorded: np.ndarray) -> Table:
+        """Read the datasets. The `recorded` prompts are found even if an edit has moved them out of a #count sample."""
+        rng, sources = np.random.default_rng(self.data.data_seed), [Source.parse(spec) for spec in specs]
+        pools = [self._pool(source, rng) for source in sources]
+        if self.skipped:
+            logger.warning("Skipped %d unusable rows. The first: %s", self.skipped, self.first_problem)
+        if unread := [name for name in unread_columns(self.columns) if name not in self.data.formatted_columns]:
+            logger.info("Columns that the model does not see, and only rewards can read: %.500s", ", ".join(unread))
+        self._wanted = set(recorded[~np.isin(recorded, self._keys)].tolist())
+        for source in sources:
+            if source.count and self._wanted:
+                self.usable(replace(source, count=None), rng)
+        return Table(np.asarray(self._keys), pools, np.asarray(self._turn_rows), np.asarray(self._turn_keys))
+
+    def _pool(self, source: Source, rng: np.random.Generator) -> Pool:
+        lost_before = self.overlong + self.skipped
+        try:
+            rows = self.usable(source, rng)
+        except OSError as error:
+            raise RunError(f"Cannot copy {source.name} to {tempfile.gettempdir()} ({error}). Set TMPDIR.") from None
+        if not len(rows):
+            raise UserError(f"Dataset {source.name}: {self.why_empty()}")
+        lost = self.overlong + self.skipped - lost_before
+        return Pool(rows, self._ranks(len(rows), rng), source.count - lost if source.count else len(rows))
+
+    def _ranks(self, count: int, rng: np.random.Generator) -> np.ndarray:
+        return rng.permutation(count) if self.data.dataset_shuffle else np.arange(count)
+
+    def keep(self, place: str, row: Row, content: Row, every_turn: bool = False) -> int:
+        """Spool `content` in place of the row. With `every_turn` the replies in its history are trained too."""
+        messages = self._own_prompt(row)
+        index = self._spooled(place, content, prompt_key(messages, row))
+        for end, message in enumerate(messages if every_turn else ()):
+            if end and message["role"] == "assistant" and is_trained(message):
+                self._turn_rows.append(index)
+                self._turn_keys.append(prompt_key(messages[:end], row))
+        return index
+
+    def _own_prompt(self, row: Row) -> list[Message]:
+        """Without what --system and --prompt_format add, so that it is the same in every run on these rows."""
+        row = composed(row, self._bare_format)
+        try:
+            return read_chat(row, None).messages
+        except BadRow:  # a preference row may have it only inside its replies
+            return read_reply(row, None).messages
+
+    def _spooled(self, place: str, content: Row, key: int) -> int:
+        self._keys.append(key)
+        return self.spool.append(place, content)
 
     def usable(self, source: Source, rng: np.random.Generator) -> np.ndarray:
         """Spool indices of the source's chosen rows that give a prompt which fits."""
@@ -125,7 +185,8 @@ class Scan:
                 continue
             self.columns.update(row)
             self.has_references |= chat.reference is not None
-            index = self.spool.append(place, row)
+            own = self._own_prompt(row) if self.template.system or self._bare_format else chat.messages
+            index = self._spooled(place, row, prompt_key(own, row))
             if text is None:
                 kept.append(index)
             elif len(text) <= self.template.most_chars(self.max_tokens):
@@ -142,7 +203,15 @@ class Scan:
 
     def rows(self, source: Source, rng: np.random.Generator) -> Rows:
         for place, row in tqdm(self._chosen(source, rng), source.name, unit=" rows", delay=3, disable=None):
-            yield place, self._rename(row) if self.renames else row
+            row = composed(self._rename(row) if self.renames else row, self.data.prompt_format)
+            if self._wanted is None or self._is_wanted(row):
+                yield place, row
+
+    def _is_wanted(self, row: Row) -> bool:
+        try:
+            return prompt_key(self._own_prompt(row), row) in (self._wanted or ())
+        except BadRow:
+            return False
 
     def _chosen(self, source: Source, rng: np.random.Generator) -> Rows:
         def read() -> Rows:
@@ -150,7 +219,7 @@ class Scan:
 
         if source.count is None:
             return read()
-        chosen = _choose(sum(1 for _ in read()), source.count, rng, self.data.dataset_shuffle)
+        chosen = self._ranks(sum(1 for _ in read()), rng) < source.count
         return (row for row, is_chosen in zip(read(), chosen, strict=False) if is_chosen)
 
     def _rename(self, row: Row) -> Row:
@@ -178,55 +247,26 @@ class Scan:
         return f"no row is usable. The first: {self.first_problem}" if self.skipped else "it has no rows."
 
 
-def _choose(total: int, count: int, rng: np.random.Generator, at_random: bool) -> np.ndarray:
-    """A mask of `count` places out of `total`."""
-    mask = np.zeros(total, dtype=bool)
-    mask[:count] = True
-    return rng.permutation(mask) if at_random else mask
-
-
-def _load(scan: Scan, specs: Sequence[str], held_out_share: float) -> tuple[Selection, Selection | None]:
-    rng = np.random.default_rng(scan.data.data_seed)
-    kept, held_out = [], []
-    for source in [Source.parse(spec) for spec in specs]:
-        lost_before = scan.overlong + scan.skipped
-        try:
-            rows = scan.usable(source, rng)
-        except OSError as error:
-            raise RunError(f"Cannot copy {source.name} to {tempfile.gettempdir()} ({error}). Set TMPDIR.") from None
-        if not len(rows):
-            raise UserError(f"Dataset {source.name}: {scan.why_empty()}")
-        count = max(1, int(len(rows) * held_out_share)) if held_out_share else 0
-        if count == len(rows):
-            raise UserError(f"Dataset {source.name} has one row, so --split_dataset_ratio leaves none to train on.")
-        is_held_out = ~_choose(len(rows), len(rows) - count, rng, scan.data.dataset_shuffle)
-        held_out.append(rows[is_held_out])
-        # A count beyond the dataset's size repeats rows, after the split so that no held-out row is trained on.
-        lost = scan.overlong + scan.skipped - lost_before
-        kept.append(np.resize(rows[~is_held_out], (source.count - lost if source.count else len(rows)) - count))
-    if scan.skipped:
-        logger.warning("Skipped %d unusable rows. The first: %s", scan.skipped, scan.first_problem)
-    return (
-        Selection(scan, np.concatenate(kept), scan.overlong),
-        Selection(scan, np.concatenate(held_out), 0) if held_out_share else None,
-    )
-
-
-def load_prompts(data: DataArguments, tokenizer: Any, max_prompt_length: int) -> tuple[PromptSet, PromptSet | None]:
+def load_prompts(
+    data: DataArguments, tokenizer: Any, max_prompt_length: int, past: Past = NO_PAST
+) -> tuple[PromptSet, PromptSet | None]:
     """The training and held-out prompts, the same in every process. Without --dataset the first set is empty."""
     limit = min(max_prompt_length, data.max_length or max_prompt_length)
-    train, held_out = select_rows(data, partial(Scan, data, Template(data, tokenizer), limit))
+    train, held_out = select_rows(data, partial(Scan, data, Template(data, tokenizer), limit), past)
     return PromptSet(*train), PromptSet(*held_out) if held_out else None
 
 
-def select_rows(data: DataArguments, new_scan: Callable[[tuple[str, ...]], Scan]) -> tuple[Selection, Selection | None]:
-    scan, held_out_scan = new_scan(TRAINING_SPLITS), new_scan(HELD_OUT_SPLITS)
-    train, held_out = Selection(scan, np.arange(0), 0), None
-    if data.dataset:
-        train, held_out = _load(scan, data.dataset, data.split_dataset_ratio)
-    if data.val_dataset:
-        held_out, _ = _load(held_out_scan, data.val_dataset, 0)
-    if unknown := sorted(scan.renames.keys() - scan.renamed - held_out_scan.renamed):
-        columns = list(scan.columns | held_out_scan.columns)
+def select_rows(
+    data: DataArguments, new_scan: Callable[[tuple[str, ...]], Scan], past: Past = NO_PAST
+) -> tuple[Selection, Selection | None]:
+    scan, named_scan, nothing = new_scan(TRAINING_SPLITS), new_scan(HELD_OUT_SPLITS), Split().scored
+    recorded = past.split.scored if past.split and past.is_binding else nothing
+    table = scan.table(data.dataset, nothing if data.val_dataset else recorded)
+    named = named_scan.table(data.val_dataset, recorded) if data.val_dataset else None
+    if unknown := sorted(scan.renames.keys() - scan.renamed - named_scan.renamed):
+        columns = list(scan.columns | named_scan.columns)
         raise UserError(f"--columns renames {unknown[0]!r}, but no dataset has it. The columns are {columns}.")
-    return train, held_out
+    train, scored, split = divide(table, named, data.split_dataset_ratio, past)
+    scan.split = named_scan.split = split
+    held_out = Selection(named_scan if named else scan, scored, named_scan.overlong)
+    return Selection(scan, train, scan.overlong), held_out if len(scored) else None

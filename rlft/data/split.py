@@ -1,4 +1,4 @@
-"""Which rows are trained on and which are held out. A row is known by its prompt, so edits and copies cannot move it."""
+"""Which rows are trained on and which are held out. A row is known by its prompt, so no edit or copy moves it."""
 
 import base64
 import json

@@ -3,56 +3,42 @@
 import json
 import logging
 import math
-import statistics
 import sys
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, closing, suppress
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import IO, Any
 
+import numpy as np
 from tqdm import tqdm
 
 from rlft.arguments.infer import InferArguments
+from rlft.arguments.saved import MANIFEST, read_json
 from rlft.console import as_text, log_to_terminal
 from rlft.data import Prompt, PromptSet, load_prompts
 from rlft.data.layouts import BadRow, read_chat
 from rlft.data.template import Template
 from rlft.errors import UserError
 from rlft.model.loading import find_device, load_config, load_model, load_tokenizer
+from rlft.pipelines.held_out import folder_of, past_of, replayed
+from rlft.pipelines.prepare import open_turns
 from rlft.pipelines.prompting import context_length, room_for_prompt, sampling_of
-from rlft.rewards import Rewards, Sample
+from rlft.rewards import Rewards
 from rlft.rollout.embedded import EmbeddedEngine
-from rlft.rollout.engine import Request
-from rlft.trainer.sampler import reply_texts, sample_seed
+from rlft.trainer.evaluation import PROMPTS_PER_DRAW, draw_held_out
+from rlft.trainer.groups import Group, group_metrics
+from rlft.trainer.sampler import Sampler
+from rlft.trainer.stopwatch import Stopwatch
+from rlft.trainer.world import World
+from rlft.turns.episode import Trajectory
+from rlft.turns.rollout import Turns
+from rlft.turns.toolbox import with_tools
 
 logger = logging.getLogger(__name__)
 
-
-class _Replier:
-    def __init__(self, args: InferArguments, tokenizer: Any) -> None:
-        self._tokenizer, self._options = tokenizer, args.sampling
-        self._sampling = sampling_of(args.sampling, args.model, tokenizer)
-        self._engine = EmbeddedEngine(load_model(args.model, find_device()), tokenizer)
-        self._engine.sync_weights()
-        self._answered = 0
-
-    def __call__(self, prompts: Sequence[Prompt]) -> list[Sample]:
-        """`num_samples` replies to each prompt. They do not depend on how the prompts are batched."""
-        repeated = [prompt for prompt in prompts for _ in range(self._options.num_samples)]
-        requests = [
-            Request(prompt.token_ids, sample_seed(f"{self._options.seed}/{number}"))
-            for number, prompt in enumerate(repeated, self._answered)
-        ]
-        self._answered += len(requests)
-        replies = self._engine.generate(requests, self._sampling)
-        texts = reply_texts(replies, self._tokenizer, self._sampling)
-        return [
-            Sample(prompt, reply.token_ids, text, reply.finish_reason)
-            for prompt, reply, text in zip(repeated, replies, texts, strict=True)
-        ]
-
-    def close(self) -> None:
-        self._engine.close()
+_REPLIES_PER_DRAW = 256
+_PER_REPLY = ("completions/mean_length", "completions/clipped_ratio", "num_turns", "tools/call_frequency")
 
 
 def run(args: InferArguments) -> dict[str, float] | None:
@@ -60,16 +46,28 @@ def run(args: InferArguments) -> dict[str, float] | None:
     log_to_terminal()
     tokenizer = load_tokenizer(args.model)
     limit = room_for_prompt(context_length(load_config(args.model)), args.sampling, args.data)
-    if not args.is_chat:
-        return _score_dataset(args, tokenizer, limit)
-    with closing(_Replier(args, tokenizer)) as reply, suppress(KeyboardInterrupt):
-        _chat(reply, Template(args.data, tokenizer), limit)
+    with closing(Rewards(args, tokenizer, find_device())) as rewards:
+        if not args.is_chat:
+            return _score_dataset(args, tokenizer, rewards, limit)
+        with _sampler(args, tokenizer, rewards) as sampler, suppress(KeyboardInterrupt):
+            _chat(sampler, Template(args.data, tokenizer), limit, args.sampling.seed)
     return None
 
 
-def _chat(reply: _Replier, template: Template, limit: int) -> None:
+@contextmanager
+def _sampler(
+    args: InferArguments, tokenizer: Any, rewards: Rewards, turns: Turns | None = None, total_steps: int = 1
+) -> Iterator[Sampler]:
+    """The trainer's own, on one device."""
+    world, sampling = World(find_device()), sampling_of(args.sampling, args.model, tokenizer)
+    with closing(EmbeddedEngine(load_model(args.model, world.device), tokenizer)) as engine:
+        parts = engine, sampling, tokenizer, rewards, world, Stopwatch(), total_steps
+        yield Sampler(*parts, nullcontext, nullcontext, samples_alone=False, turns=turns)
+
+
+def _chat(sampler: Sampler, template: Template, limit: int, seed: int) -> None:
     history: list[dict[str, Any]] = []
-    for line in _typed_lines():
+    for number, line in enumerate(_typed_lines()):
         if line == "clear":
             history = []
             continue
@@ -81,11 +79,11 @@ def _chat(reply: _Replier, template: Template, limit: int) -> None:
         if len(token_ids) > limit:
             logger.warning("The chat has %d tokens, and %d fit. Type clear to start again.", len(token_ids), limit)
             continue
-        [sample] = reply([Prompt(token_ids, chat.messages, {}, "chat")])
-        print(as_text(sample.text), flush=True)
-        if sample.finish_reason == "length":
+        draw = sampler.draw([Prompt(token_ids, chat.messages, {}, "chat")], 1, f"{seed}/chat", number, 0)
+        print(as_text(draw.texts[0]), flush=True)
+        if draw.completions[0].finish_reason == "length":
             logger.warning("The reply was cut at --max_new_tokens.")
-        history = [*chat.messages, {"role": "assistant", "content": sample.text}]
+        history = [*chat.messages, {"role": "assistant", "content": draw.texts[0]}]
 
 
 def _typed_lines() -> Iterator[str]:
@@ -100,33 +98,44 @@ def _typed_lines() -> Iterator[str]:
                 yield line
 
 
-def _score_dataset(args: InferArguments, tokenizer: Any, limit: int) -> dict[str, float]:
-    whole, held_out = load_prompts(args.data, tokenizer, limit)
-    prompts = held_out or whole
+def _score_dataset(args: InferArguments, tokenizer: Any, rewards: Rewards, limit: int) -> dict[str, float]:
+    prompts, size = _prompts(args, tokenizer, limit), args.sampling.num_samples
+    rewards.check(prompts)
+    # Rewards may depend on the step, and in half precision a reply depends a little on its batch.
+    run = read_json(folder_of(args.model) / MANIFEST) if args.load_data_args else {}
+    step = run.get("step", 0)
+    replies = args.max_batch_size or (PROMPTS_PER_DRAW * size if args.load_data_args else _REPLIES_PER_DRAW)
+    tally = _Tally(args, rewards.names)
     with ExitStack() as stack:
-        rewards = stack.enter_context(closing(Rewards(args, tokenizer, find_device())))
-        rewards.check(prompts)
-        reply = stack.enter_context(closing(_Replier(args, tokenizer)))
+        turns = stack.enter_context(open_turns(args, prompts, limit))
+        sampler = stack.enter_context(_sampler(args, tokenizer, rewards, turns, run.get("total_steps", step or 1)))
         results = stack.enter_context(_create(args.result_path)) if args.result_path else None
-        tally = _Tally(args, rewards)
-        for batch in _batches(prompts, max(1, args.max_batch_size // args.sampling.num_samples)):
-            samples = reply(batch)
-            scores = rewards.score(samples, 0, 1)
-            tally.add(samples, scores)
-            if results or not rewards.names:  # without rewards or a file, the replies are the result
-                _write(results or sys.stdout, samples, [dict(zip(rewards.names, s, strict=True)) for s in scores])
-    summary = tally.summary()
+        progress = stack.enter_context(tqdm(total=len(prompts), unit=" prompts", disable=None))
+        for _, groups in draw_held_out(sampler, prompts, size, args.sampling.seed, step, max(1, replies // size)):
+            for group in groups:
+                tally.add(group)
+                if results or not rewards.names:  # without rewards or a file, the replies are the result
+                    _write(results or sys.stdout, group, rewards.names)
+            progress.update(len(groups))
+    summary = {"prompts": len(prompts)} | tally.means()
     width = max(map(len, summary))
     lines = [f"{name:<{width}}  {value:.6g}" for name, value in summary.items()]
     print(as_text("\n".join(lines)), file=sys.stdout if results or rewards.names else sys.stderr)
     return summary
 
 
-def _batches(prompts: PromptSet, size: int) -> Iterator[list[Prompt]]:
-    with tqdm(total=len(prompts), unit=" prompts", disable=None) as progress:
-        for start in range(0, len(prompts), size):
-            yield (batch := prompts[start : start + size])
-            progress.update(len(batch))
+def _prompts(args: InferArguments, tokenizer: Any, limit: int) -> PromptSet:
+    data = with_tools(args.data, args.turns.tools)
+    past = replayed(data, args.model, tokenizer) if args.load_data_args else past_of(data, args.model, tokenizer, None)
+    if data.val_dataset or data.split_dataset_ratio:
+        whole, held_out = load_prompts(data, tokenizer, limit, past)
+        return held_out or whole
+    whole, _ = load_prompts(data, tokenizer, limit)
+    if past.split and (seen := np.isin(whole.split.trained, past.split.trained).sum()):
+        logger.warning(
+            "No rows are held out, and the checkpoint's run was given %d of these prompts to train on.", seen
+        )
+    return whole
 
 
 def _create(name: str) -> IO[str]:
@@ -138,16 +147,19 @@ def _create(name: str) -> IO[str]:
         raise UserError(f"Cannot create --result_path {name}: {error.strerror}.") from None
 
 
-def _write(file: IO[str], samples: list[Sample], scores: list[dict[str, float | None]]) -> None:
-    for sample, own in zip(samples, scores, strict=True):
+def _write(file: IO[str], group: Group, reward_names: list[str]) -> None:
+    for completion, text, verdict in zip(group.completions, group.texts, group.verdicts, strict=True):
         record = {
-            "source": sample.prompt.source,
-            "messages": sample.prompt.messages,
-            "response": sample.text,
-            "reference": sample.prompt.reference,
-            "rewards": own,
-            "finish_reason": sample.finish_reason,
+            "source": group.prompt.source,
+            "messages": group.prompt.messages,
+            "response": text,
+            "reference": group.prompt.reference,
+            "rewards": dict(zip(reward_names, verdict["scores"], strict=True)),
+            "finish_reason": completion.finish_reason,
         }
+        if isinstance(completion, Trajectory):
+            *turns, last = completion.replies
+            record |= {"messages": [*completion.prompt_messages, *turns], "response": last["content"]}
         print(json.dumps(record, ensure_ascii=file.isatty(), default=str), file=file)
     file.flush()
 
@@ -158,32 +170,31 @@ def pass_at(k: int, passed: int, samples: int) -> float:
 
 
 class _Tally:
-    """Means over the dataset. A reply without a score stays out of them."""
+    """Means over the dataset, in flat memory. A reply without a score stays out of them."""
 
-    def __init__(self, args: InferArguments, rewards: Rewards) -> None:
-        self._rewards, self._threshold, self._group = rewards, args.pass_threshold, args.sampling.num_samples
-        self._ks = sorted({self._group, *(2**power for power in range(self._group.bit_length()))})
-        self._values: dict[str, list[float]] = {}
-        self._prompts = 0
+    def __init__(self, args: InferArguments, reward_names: list[str]) -> None:
+        self._names, self._threshold, size = reward_names, args.pass_threshold, args.sampling.num_samples
+        self._ks = sorted({size, *(2**power for power in range(size.bit_length()))})
+        self._sums: dict[str, float] = {}
+        self._counts: Counter[str] = Counter()
 
-    def _record(self, name: str, value: float) -> None:
-        self._values.setdefault(name, []).append(value)
+    def _record(self, name: str, *values: float) -> None:
+        if known := [value for value in values if not math.isnan(value)]:
+            self._sums[name] = self._sums.get(name, 0) + sum(known)
+            self._counts[name] += len(known)
 
-    def add(self, samples: list[Sample], scores: list[list[float | None]]) -> None:
-        self._prompts += len(samples) // self._group
-        for sample, row in zip(samples, scores, strict=True):
-            self._record("completions/mean_length", len(sample.token_ids))
-            self._record("completions/clipped_ratio", sample.finish_reason == "length")
-            named = zip(self._rewards.names, self._rewards.weights, row, strict=True)
-            scored = [(name, weight, score) for name, weight, score in named if score is not None]
-            if scored:
-                self._record("reward", sum(weight * score for _, weight, score in scored))
-            for name, _, score in scored:
-                self._record(f"rewards/{name}/mean", score)
-        for start in range(0, len(scores), self._group):
-            firsts = [row[0] for row in scores[start : start + self._group] if row and row[0] is not None]
-            for k in (k for k in self._ks if k <= len(firsts)):
-                self._record(f"pass@{k}", pass_at(k, sum(score >= self._threshold for score in firsts), len(firsts)))
+    def add(self, group: Group) -> None:
+        metrics = group_metrics([group], self._names)
+        for name in _PER_REPLY:  # groups are of one size
+            self._record(name, metrics.get(name, math.nan))
+        if not self._names:
+            return
+        self._record("reward", *group.totals.tolist())
+        for name, scores in zip(self._names, group.scores.T.tolist(), strict=True):
+            self._record(f"rewards/{name}/mean", *scores)
+        firsts = [score for score in group.scores[:, 0].tolist() if not math.isnan(score)]
+        for k in (k for k in self._ks if k <= len(firsts)):
+            self._record(f"pass@{k}", pass_at(k, sum(score >= self._threshold for score in firsts), len(firsts)))
 
-    def summary(self) -> dict[str, float]:
-        return {"prompts": self._prompts} | {name: statistics.fmean(values) for name, values in self._values.items()}
+    def means(self) -> dict[str, float]:
+        return {name: total / self._counts[name] for name, total in self._sums.items()}

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 from transformers import PreTrainedConfig, PreTrainedTokenizerBase
@@ -15,11 +16,13 @@ from rlft.arguments.parsing import refuse
 from rlft.arguments.rlhf import RLHFArguments, check_loss_type
 from rlft.arguments.saved import Saved, read_json
 from rlft.data import PromptSet, load_prompts
+from rlft.data.split import Past
 from rlft.data.teaching import Replies, load_taught_prompts
 from rlft.errors import UserError
 from rlft.model.loading import find_device, load_config, load_tokenizer, stop_token_ids
+from rlft.pipelines.held_out import check_unrecorded, past_of
 from rlft.pipelines.prompting import context_length, room_for_prompt
-from rlft.pipelines.sameness import check_source, digest_of, even_sample
+from rlft.pipelines.sameness import check_source, prompts_digest
 from rlft.plugins import load_plugins
 from rlft.rewards import Rewards
 from rlft.trainer.dashboards import check_dashboards
@@ -60,13 +63,16 @@ def prepare(args: RLHFArguments) -> Iterator[Prepared]:
         if reader:
             context = context_length(_check_reader(flag, reader, config, tokenizer))
             limit = min(limit, room_for_prompt(context, args.sampling, args.data, f"The context of {flag}"))
-    prompts, held_out, has_teacher = _load_data(args, tokenizer, limit)
+    source = args.resume_source()
+    past = past_of(args.data, args.model, tokenizer, source)
+    prompts, held_out, has_teacher = _load_data(args, tokenizer, limit, past)
     schedule = Schedule(args, len(prompts))
     _check_vocabulary(prompts, config)
-    digest, source = _digest(prompts, schedule), args.resume_source()
+    digest = prompts_digest(prompts, args.data, args.batch.prompts_per_rollout)
     if source:
         check_source(source, schedule, digest)
-    with closing(Rewards(args, tokenizer, device)) as rewards, _turns(args, prompts, limit) as turns:
+        check_unrecorded(args.data, source, past, digest)
+    with closing(Rewards(args, tokenizer, device)) as rewards, open_turns(args, prompts, limit) as turns:
         for part in filter(None, (prompts, held_out)):
             rewards.check(part)
         parts = limit, prompts, held_out, rewards, schedule, digest, source, has_teacher, turns
@@ -101,16 +107,16 @@ def _check_reader(
 
 
 def _load_data(
-    args: RLHFArguments, tokenizer: PreTrainedTokenizerBase, limit: int
+    args: RLHFArguments, tokenizer: PreTrainedTokenizerBase, limit: int, past: Past
 ) -> tuple[PromptSet, PromptSet | None, bool]:
     """The prompts, those held out, and whether the run has a teacher."""
     named, is_gkd, data = args.distillation, args.rlhf_type == "gkd", with_tools(args.data, args.turns.tools)
     if not (is_gkd or named.coefficient):
-        return *load_prompts(data, tokenizer, limit), False
+        return *load_prompts(data, tokenizer, limit, past), False
     replies = None
     if is_gkd and named.lmbda < 1:
         replies = Replies(stop_token_ids(args.model, tokenizer), args.sampling.max_completion_length)
-    prompts, held_out = load_taught_prompts(data, tokenizer, limit, replies)
+    prompts, held_out = load_taught_prompts(data, tokenizer, limit, replies, past)
     if prompts.has_teacher_prompts:
         refuse(list(teacher_prompt_problems(args)))
     elif args.asks_for_teacher and not named.teacher_model:
@@ -123,7 +129,8 @@ def _load_data(
     return prompts, held_out, args.asks_for_teacher or prompts.has_teacher_prompts
 
 
-def _turns(args: RLHFArguments, prompts: PromptSet, max_prompt_length: int) -> AbstractContextManager[Turns | None]:
+def open_turns(args: Any, prompts: PromptSet, max_prompt_length: int) -> AbstractContextManager[Turns | None]:
+    """`args` is the job of `rlhf` or of `infer`."""
     if not args.turns.enabled:
         return nullcontext()
     stops = stop_token_ids(args.model, prompts.template.tokenizer)
@@ -137,12 +144,6 @@ def _check_vocabulary(prompts: PromptSet, config: PreTrainedConfig) -> None:
             f"The first prompt holds token {token:,}, and the model's vocabulary has {rows:,} rows. "
             "Give the model its own tokenizer, or resize its embeddings."
         )
-
-
-def _digest(prompts: PromptSet, schedule: Schedule) -> str:
-    """Of their number, the first batch and an even sample."""
-    indices = [*schedule.prompt_indices(0), *even_sample(len(prompts))]
-    return digest_of([len(prompts), *(list(prompts[i].token_ids) for i in indices)])
 
 
 def _max_prompt_length(args: RLHFArguments, config: PreTrainedConfig) -> int:

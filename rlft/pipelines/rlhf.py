@@ -15,6 +15,7 @@ from torch import nn
 from transformers.utils.logging import disable_progress_bar
 
 from rlft.arguments.rlhf import RLHFArguments
+from rlft.arguments.saved import Saved
 from rlft.arguments.stages import StageArguments
 from rlft.console import as_text, log_to_terminal
 from rlft.errors import UserError
@@ -28,13 +29,14 @@ from rlft.pipelines.sameness import check_ranks
 from rlft.rollout.engine import Engine
 from rlft.rollout.factory import check_engine, make_engine
 from rlft.rollout.vllm.colocated import ColocatedEngine
-from rlft.trainer.checkpoint import Checkpoints
+from rlft.trainer.checkpoint import Checkpoints, Course
 from rlft.trainer.distillation import Distillation
 from rlft.trainer.evaluation import Evaluation
 from rlft.trainer.experience import Experience
 from rlft.trainer.loop import Trainer
 from rlft.trainer.offload import offloaded
 from rlft.trainer.optimizer import Optimizer
+from rlft.trainer.outcome import summary
 from rlft.trainer.passes import Passes
 from rlft.trainer.reference import Reference, make_reference
 from rlft.trainer.reporter import Reporter
@@ -63,7 +65,8 @@ def run(args: RLHFArguments | StageArguments) -> Any:
 
         return stages.run(args)
     log_to_terminal()
-    with prepare(args) as job:
+    with ExitStack() as stack:
+        job = World.prepared(lambda: stack.enter_context(prepare(args)), args.distributed.ddp_timeout)
         if args.dry_run:
             from rlft.pipelines import dry_run
 
@@ -74,7 +77,8 @@ def run(args: RLHFArguments | StageArguments) -> Any:
     folder = trainer.reporter.folder
     result = Result(folder, trainer.checkpoints.path(trainer.step), trainer.evaluations)
     if trainer.reporter.is_main:
-        print(as_text(_outcome(result)))
+        was_finished = job.source is not None and job.source.step == trainer.step
+        print(as_text(summary(result.checkpoint, result.evaluations, job.prompts.split.since, was_finished)))
     return result
 
 
@@ -85,7 +89,7 @@ def grpo_trainer(job: Prepared) -> Iterator[Trainer]:
     with World.join(job.device, args.layout, args.distributed.ddp_timeout) as world, ExitStack() as stack:
         check_ranks(world, job.digest, job.source)
         folder = Path(world.on_main(lambda: str(stack.enter_context(claimed_folder(args, job.source)))))
-        model, reference = _load_models(args, world)
+        model, reference = _load_models(args, world, job.source)
         policy = _policy(model, TRAINED, args, world)
         optimizer = Optimizer(model.parameters(), args.optimization, world, policy.dtype)
         passes = Passes(policy, args.performance, optimizer)
@@ -98,7 +102,8 @@ def grpo_trainer(job: Prepared) -> Iterator[Trainer]:
         engine = stack.enter_context(closing(make_engine(args, model, job.tokenizer, max_length)))
         sampler, reporter = _sampler(job, engine, model, optimizer), Reporter(folder, job.schedule, world.is_main)
         experience = Experience(args, job.prompts, job.schedule, sampler, passes, reference_passes, teacher, reporter)
-        checkpoints = Checkpoints(folder, args, job.digest, model, job.tokenizer, optimizer, reference)
+        course = Course(job.digest, job.prompts.split, job.schedule.total_steps)
+        checkpoints = Checkpoints(folder, args, course, model, job.tokenizer, optimizer, reference)
         parts = sampler, experience, update, optimizer, reference, job.held_out, reporter, checkpoints
         trainer = Trainer(args, job.schedule, *parts)
         if job.source:
@@ -108,9 +113,9 @@ def grpo_trainer(job: Prepared) -> Iterator[Trainer]:
             yield trainer
 
 
-def _load_models(args: RLHFArguments, world: World) -> tuple[nn.Module, Reference | None]:
+def _load_models(args: RLHFArguments, world: World, source: Saved | None) -> tuple[nn.Module, Reference | None]:
     def load(device: torch.device) -> tuple[nn.Module, Reference | None]:
-        model = make_trainable(load_model(args.model, device), args.tuner, args.optimization.seed)
+        model = make_trainable(load_model(args.model, device), args.tuner, args.optimization.seed, source)
         return model, make_reference(args, model, device)
 
     model, reference = _staged(load, world)
@@ -128,7 +133,7 @@ def _teacher(args: RLHFArguments, student: Passes) -> Teacher:
 
 
 def _staged(load: Callable[[torch.device], T], world: World) -> T:
-    with warnings.catch_warnings():
+    with warnings.catch_warnings(), world.patient():
         warnings.filterwarnings("ignore", ".* to a meta parameter")  # an adapter's values come from the first rank too
         return world.together(partial(load, staging_device(world.layout, world.device)))
 
@@ -179,20 +184,3 @@ def _plan(job: Prepared, policy: Policy, optimizer: Optimizer, folder: Path) -> 
         f"sampled {args.batch.prompts_per_rollout} prompts x {args.grpo.num_generations} at a time\n"
         f"Folder:  {folder}{resumed}"
     )
-
-
-def _outcome(result: Result) -> str:
-    lines = []
-    if result.evaluations:
-        first, last = result.evaluations[0], result.evaluations[-1]
-        lines += [
-            f"Held-out {name}: {before:.3f} at step {first.step}, {last.headlines[name]:.3f} at step {last.step}"
-            for name, before in first.headlines.items()
-            if name in last.headlines  # a resumed run may have other rewards
-        ]
-        lines += [
-            f"Prompt: {last.prompt}",
-            f"Before: {first.reply}",
-            f"After:  {last.reply}",
-        ]
-    return "\n".join(["", *lines, f"Model saved in {result.checkpoint}"])

@@ -29,9 +29,12 @@ from rlft.data.template import Template
 from rlft.errors import UserError
 from rlft.model.loading import choose_dtype, find_device, load_config, load_model, load_tokenizer, stop_token_ids
 from rlft.model.lora import lora_layers, make_trainable
+from rlft.pipelines.held_out import check_unrecorded, past_of
 from rlft.pipelines.prompting import context_length
-from rlft.pipelines.sameness import check_ranks, check_source, digest_of, even_sample
+from rlft.pipelines.sameness import check_ranks, check_source, examples_digest
+from rlft.trainer.checkpoint import Course
 from rlft.trainer.dashboards import check_dashboards
+from rlft.trainer.outcome import summary
 from rlft.trainer.reporter import Reporter
 from rlft.trainer.run_folder import claimed_folder
 from rlft.trainer.stage_checkpoints import StageCheckpoints, StageOptimizer
@@ -72,7 +75,7 @@ class _Job:
 def run(args: StageArguments) -> Result | None:
     """Returns None for a dry run."""
     log_to_terminal()
-    job = _prepare(args)
+    job = World.prepared(lambda: _prepare(args), args.distributed.ddp_timeout)
     logger.info(_plan(job))
     if args.dry_run:
         print(as_text(_first_row(job)))
@@ -81,10 +84,12 @@ def run(args: StageArguments) -> Result | None:
         check_ranks(world, job.digest, job.source)
         folder = Path(world.on_main(lambda: str(stack.enter_context(claimed_folder(args, job.source)))))
         logger.info("Folder:  %s", folder)
-        model = world.together(lambda: _load(job))
+        with world.patient():
+            model = world.together(lambda: _load(job))
         trainer = _trainer(job, model, folder)
         optimizer = StageOptimizer(trainer, world)
-        checkpoints = StageCheckpoints(folder, args, job.digest, model, job.tokenizer, optimizer, dtype=job.dtype)
+        course = Course(job.digest, job.parts["train"].split, job.schedule.total_steps)
+        checkpoints = StageCheckpoints(folder, args, course, model, job.tokenizer, optimizer, dtype=job.dtype)
         stage = StageRun(trainer, Reporter(folder, job.schedule, world.is_main), checkpoints)
         if job.source:
             stage.resume(job.source)
@@ -93,7 +98,8 @@ def run(args: StageArguments) -> Result | None:
             stage.train()
     result = Result(folder, checkpoints.path(stage.step), {each.step: each.metrics for each in stage.evaluations})
     if world.is_main:
-        print(as_text(f"Model saved in {result.checkpoint}"))
+        was_finished = job.source is not None and job.source.step == stage.step
+        print(as_text(summary(result.checkpoint, stage.evaluations, course.split.since, was_finished)))
     return result
 
 
@@ -105,14 +111,16 @@ def _prepare(args: StageArguments) -> _Job:
     limit = min(context_length(config), args.data.max_length or context_length(config))
     every_turn = getattr(args, "loss_scale", None) == "default"
     encoder = Encoder(Template(args.data, tokenizer), stop_token_ids(args.model, tokenizer), limit, every_turn)
-    train, held_out = load_examples(args.data, encoder, getattr(encoder, args.method))
+    source = args.resume_source()
+    past = past_of(args.data, args.model, tokenizer, source)
+    train, held_out = load_examples(args.data, encoder, getattr(encoder, args.method), past)
     if args.method == "rm":  # whoever loads the result then renders a conversation as it was in training
         tokenizer.chat_template = serving_template(tokenizer, args.data)
     parts, schedule = {"train": train} | ({"eval": held_out} if held_out else {}), StageSchedule(args, len(train))
-    order = args.data.data_seed, args.data.dataset_shuffle
-    digest = digest_of([len(train), order, *(train[index] for index in even_sample(len(train)))])
-    if source := args.resume_source():
+    digest = examples_digest(train, args.data)
+    if source:
         check_source(source, schedule, digest)
+        check_unrecorded(args.data, source, past, digest)
     dtype = choose_dtype(args.model, config, device)
     return _Job(args, device, dtype, tokenizer, limit, parts, schedule, digest, source)
 
@@ -121,7 +129,7 @@ def _load(job: _Job) -> nn.Module:
     args = job.args
     torch.manual_seed(args.optimization.seed)  # of a new score head
     loaded = load_model(args.model, job.device, classifier=args.method == "rm")
-    model = make_trainable(loaded, args.tuner, args.optimization.seed)
+    model = make_trainable(loaded, args.tuner, args.optimization.seed, job.source)
     if loaded.get_output_embeddings() in set(lora_layers(model)):
         raise UserError("LoRA on the head is not supported. Take it out of --target_modules, or use --tuner_type full.")
     if args.method == "rm":

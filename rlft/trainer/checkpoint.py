@@ -1,7 +1,6 @@
 """Save a run in a form that depends on neither its layout nor its number of ranks, and restore it."""
 
 import logging
-import math
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -13,14 +12,16 @@ from safetensors import SafetensorError
 from torch import Tensor, nn
 from transformers import PreTrainedTokenizerBase
 
+from rlft.arguments.checksums import damaged, listed
 from rlft.arguments.rlhf import RLHFArguments
-from rlft.arguments.saved import FORMAT_VERSION, STATE, Saved
+from rlft.arguments.saved import ARGS, FORMAT_VERSION, HELD_OUT, STATE, Saved, checkpoints_in
 from rlft.arguments.stages import StageArguments
+from rlft.data.split import Split
 from rlft.errors import RunError, UserError
 from rlft.model.lora import causal_lm
 from rlft.model.sharding import local, sharded_like
 from rlft.model.weights import whole
-from rlft.trainer import run_folder
+from rlft.trainer import outcome, run_folder
 from rlft.trainer.progress import Progress
 from rlft.trainer.reference import Reference
 from rlft.trainer.tensor_files import Named, TensorReader, model_tensors, write_model, write_tensors
@@ -40,13 +41,22 @@ class Restorable(Protocol):
     def copy_masters_to_model(self) -> None: ...
 
 
+@dataclass(frozen=True)
+class Course:
+    """What a run is to train on, and for how long."""
+
+    digest: str  # of the training rows, in their order
+    split: Split
+    total_steps: int
+
+
 @dataclass
 class Checkpoints:
     """All ranks call each method together. The first one writes, and each reads its own slices."""
 
     folder: Path
     args: RLHFArguments | StageArguments
-    prompts: str  # a digest of the data
+    course: Course
     model: nn.Module
     tokenizer: PreTrainedTokenizerBase
     optimizer: Restorable
@@ -78,6 +88,8 @@ class Checkpoints:
         self.has_failed = False
 
     def restore(self, source: Saved) -> Progress:
+        world = self.optimizer.world
+
         def read() -> Progress:
             try:
                 progress, reader = Progress.read(source.path / STATE), TensorReader(source.path / STATE, "tensors")
@@ -91,7 +103,9 @@ class Checkpoints:
             self.optimizer.copy_masters_to_model()
             return progress
 
-        return self.optimizer.world.together(read)
+        with world.patient():
+            world.together(lambda: _check_tensors(source, world))
+            return world.together(read)
 
     def start_from(self, progress: Progress) -> None:
         """Clear away what an earlier attempt left after this point."""
@@ -100,7 +114,9 @@ class Checkpoints:
             try:
                 run_folder.rewind(self.folder, progress.step, progress.is_evaluated)
                 self._tidy(progress)
-                run_folder.write_args(self.folder, self.args)
+                run_folder.write_json(self.folder / HELD_OUT, self.course.split.as_json())
+                if progress.step < self.course.total_steps or not (self.folder / ARGS).exists():
+                    run_folder.write_args(self.folder, self.args)
             except OSError as error:
                 raise RunError(f"Cannot write to {self.folder}: {error}") from error
 
@@ -127,21 +143,40 @@ class Checkpoints:
                 self._write_model(draft, model)
                 self.tokenizer.save_pretrained(draft)
                 run_folder.write_args(draft, self.args)
+                run_folder.write_json(draft / HELD_OUT, self.course.split.as_json())
                 if state is not None:
                     (draft / STATE).mkdir()
                     _write_state(draft / STATE, progress, state)
-                facts = {"step": progress.step, "batch": self.args.step_shape, "prompts": self.prompts}
+                facts = {"step": progress.step, "batch": self.args.step_shape, "prompts": self.course.digest}
+                facts["total_steps"] = self.course.total_steps
                 run_folder.write_manifest(draft, format_version=FORMAT_VERSION, **facts)
         elif state is not None:  # a run with --save_only_model stops at a step that it has just saved
             with run_folder.published(path / STATE, run_folder.draft_of(path)) as draft:
                 _write_state(draft, progress, state)
 
     def _write_model(self, folder: Path, tensors: Named) -> None:
-        write_model(folder, self.model, tensors)
+        write_model(folder, self.model, tensors, self.tokenizer)
 
     def _tidy(self, progress: Progress) -> None:
-        rewards = {each.step: each.merit for each in progress.evaluations if not math.isnan(each.merit)}
-        run_folder.tidy(self.folder, rewards, self.args.checkpoint.save_total_limit)
+        compared = outcome.comparable(progress.evaluations, self.course.split.since)
+        earlier_best = outcome.best_of(self.folder, [each for each in progress.evaluations if each not in compared])
+        limit, kept = self.args.checkpoint.save_total_limit, [earlier_best.step] if earlier_best else []
+        run_folder.tidy(self.folder, outcome.merits(compared), limit, kept)
+        best = outcome.best_of(self.folder, compared)
+        is_news = best and best.step == progress.step < self.course.total_steps  # at the end the summary says it
+        if best and is_news and (setback := outcome.setback(compared[0], best)):
+            logger.warning("%s", setback)
+
+
+def _check_tensors(source: Saved, world: World) -> None:
+    """The ranks share out the files, so that each is read once."""
+    expected = listed(source.path, ".safetensors") | listed(source.path / STATE, ".safetensors")
+    if paths := damaged(dict(world.share(list(expected.items())))):
+        older = [path for step, path in checkpoints_in(source.path.parent).items() if step < source.step]
+        raise UserError(
+            f"Cannot resume from {source.path}: {paths[0].name} is damaged, as its checksum shows. Copy it again"
+            + (f", or give --resume_from_checkpoint {older[-1]}" if older else ".")
+        )
 
 
 def _write_state(folder: Path, progress: Progress, tensors: Named) -> None:

@@ -16,6 +16,7 @@ from rlft.trainer.evaluation import Evaluation, evaluate
 from rlft.trainer.experience import Experience
 from rlft.trainer.health import check_engine
 from rlft.trainer.optimizer import Optimizer
+from rlft.trainer.outcome import forget_replies
 from rlft.trainer.progress import Progress
 from rlft.trainer.reference import Reference
 from rlft.trainer.reporter import Reporter
@@ -84,6 +85,7 @@ class Trainer:
             self.experience.settle()
             evaluation = evaluate(self.args, self.held_out, self.experience, self.step)
             self.evaluations.append(evaluation)
+            forget_replies(self.evaluations, self.checkpoints.course.split.since)
             self.reporter.log(self.step, evaluation.metrics)
             headlines = "  ".join(f"held-out {name} {value:.4g}" for name, value in evaluation.headlines.items())
             logger.info("step %d/%d  %s", self.step, self.schedule.total_steps, headlines)

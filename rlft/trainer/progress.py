@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from safetensors.torch import load_file, save_file
 
-from rlft.arguments.saved import read_json
+from rlft.arguments.saved import PROGRESS, read_json
 from rlft.trainer.evaluation import Evaluation
 from rlft.trainer.rows import Row
 from rlft.trainer.run_folder import write_json
 
-PROGRESS, ROLLOUT = "progress.json", "rollout.safetensors"
+ROLLOUT = "rollout.safetensors"
 
 
 @dataclass(frozen=True)

@@ -6,17 +6,18 @@ import logging
 import os
 import re
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from datetime import datetime
 from importlib.metadata import distributions
 from pathlib import Path
 from typing import Any
 
+from rlft.arguments.checksums import checksums
 from rlft.arguments.fields import Group
 from rlft.arguments.parsing import to_dict
 from rlft.arguments.rlhf import RLHFArguments
-from rlft.arguments.saved import ARGS, MANIFEST, Saved, checkpoints_in, read_json, runs_in
+from rlft.arguments.saved import ARGS, HELD_OUT, MANIFEST, PROGRESS, Saved, checkpoints_in, read_json, runs_in
 from rlft.arguments.stages import StageArguments
 from rlft.errors import UserError
 
@@ -69,27 +70,38 @@ def _new_version(parent: Path) -> Path:
 
 
 def rewind(folder: Path, step: int, evaluated: bool) -> None:
-    """Make the folder as it was at `step`. Later checkpoints are set aside, with a copy of the logs."""
+    """Make the folder as it was at `step`. Whatever came later is set aside, and nothing is lost."""
     for draft in folder.glob(".checkpoint-*.partial"):
         _delete(draft)
-    logs = [folder / name for name in LOGS if (folder / name).exists()]
-    if later := [path for saved_at, path in checkpoints_in(folder).items() if saved_at > step]:
-        aside = _set_aside(folder)
-        for log in logs:
-            shutil.copy(log, aside)
-        for path in reversed(later):
-            path.rename(aside / path.name)
-        logger.warning("The checkpoints after step %d are now in %s.", step, aside)
-    for log in logs:
-        kept = 0
-        with log.open("rb") as lines:
-            for line in lines:
-                match = re.match(rb'{"step": (\d+), "(eval_)?', line)
-                repeats = match and (int(match[1]) > step or (int(match[1]) == step and match[2] and not evaluated))
-                if repeats or not line.endswith(b"\n"):
-                    break
-                kept += len(line)
-        os.truncate(log, kept)
+    logs = {log: _size_at(log, step, evaluated) for name in LOGS if (log := folder / name).exists()}
+    later = [path for saved_at, path in checkpoints_in(folder).items() if saved_at > step]
+    if not later and all(size == log.stat().st_size for log, size in logs.items()):
+        return
+    aside = _set_aside(folder)
+    for record in (folder / name for name in (ARGS, HELD_OUT) if (folder / name).exists()):
+        shutil.copyfile(record, aside / record.name)
+    for log, size in logs.items():
+        with log.open("rb") as whole, (aside / log.name).open("wb") as copy:
+            whole.seek(0 if later else size)  # a run that is often pre-empted would fill the disk with whole copies
+            shutil.copyfileobj(whole, copy)
+        flush(aside / log.name)
+    for path in reversed(later):
+        path.rename(aside / path.name)
+    for log, size in logs.items():
+        os.truncate(log, size)
+    logger.warning("The %s after step %d are now in %s.", "checkpoints" if later else "logs", step, aside)
+
+
+def _size_at(log: Path, step: int, evaluated: bool) -> int:
+    size = 0
+    with log.open("rb") as lines:
+        for line in lines:
+            match = re.match(rb'{"step": (\d+), "(eval_)?', line)
+            repeats = match and (int(match[1]) > step or (int(match[1]) == step and match[2] and not evaluated))
+            if repeats or not line.endswith(b"\n"):
+                break
+            size += len(line)
+    return size
 
 
 @contextmanager
@@ -98,6 +110,9 @@ def published(target: Path, draft: Path) -> Iterator[Path]:
     try:
         draft.mkdir()
         yield draft
+        for path in draft.rglob("*.safetensors"):  # which safetensors makes private
+            with suppress(OSError):  # a mounted bucket has no modes
+                path.chmod(draft.stat().st_mode & 0o666)
         for path in (*draft.rglob("*"), draft):
             flush(path)
         draft.rename(target)
@@ -119,12 +134,16 @@ def flush(path: Path) -> None:
 
 
 def write_manifest(folder: Path, **facts: Any) -> None:
-    """The files' sizes tell a whole checkpoint from one that was copied in part."""
-    sizes = {path.name: path.stat().st_size for path in sorted(folder.glob("*.safetensors"))}
-    write_json(folder / MANIFEST, facts | {"files": sizes})
+    """Sizes show at once that a checkpoint was copied in part. Its configs and options may be edited."""
+    tensors = sorted(folder.glob("*.safetensors"))
+    checked = [*tensors, *folder.glob(HELD_OUT), *folder.glob(PROGRESS)]
+    sums = dict(zip((path.name for path in checked), checksums(checked), strict=True))
+    if unread := [name for name, checksum in sums.items() if checksum is None]:
+        raise OSError(f"{unread[0]} cannot be read back")
+    write_json(folder / MANIFEST, facts | {"files": {p.name: p.stat().st_size for p in tensors}, "checksums": sums})
 
 
-def tidy(folder: Path, rewards: Mapping[int, float], limit: int | None) -> None:
+def tidy(folder: Path, rewards: Mapping[int, float], limit: int | None, kept: Collection[int] = ()) -> None:
     """Point `last` and `best`, then delete what is over the limit. Without held-out rewards the newest is the best."""
     if not (checkpoints := checkpoints_in(folder)):
         return
@@ -136,7 +155,7 @@ def tidy(folder: Path, rewards: Mapping[int, float], limit: int | None) -> None:
         except OSError as error:  # a mounted bucket has no links
             logger.warning("Cannot link %s to %s: %s", folder / name, checkpoints[step].name, error.strerror)
     flush(folder)
-    spare = [path for step, path in checkpoints.items() if step not in (last, best)]
+    spare = [path for step, path in checkpoints.items() if step not in (last, best, *kept)]
     for path in spare[: max(0, len(checkpoints) - limit)] if limit else ():
         _delete(path.rename(draft_of(path)))  # half a checkpoint never has a checkpoint's name
 
@@ -176,5 +195,6 @@ def write_args(folder: Path, args: Group) -> None:
 
 def write_json(path: Path, content: Any) -> None:
     draft = draft_of(path)
-    draft.write_text(json.dumps(content, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
+    text = json.dumps(content, indent=2, ensure_ascii=False) + "\n"
+    draft.write_text(text, encoding="utf-8", errors="backslashreplace")  # which is how JSON writes a lone surrogate
     draft.replace(path)

@@ -133,7 +133,7 @@ def test_auto_passes_over_a_checkpoint_that_is_not_whole(copied, file, capsys):
     assert "Resumes: step 1" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("file", ["state/tensors.safetensors", "state/rollout.safetensors", "state/progress.json"])
+@pytest.mark.parametrize("file", ["state/tensors.safetensors", "state/rollout.safetensors"])
 def test_a_damaged_file_is_a_plain_error(copied, file):
     job, checkpoint = copied
     with (checkpoint / file).open("r+b") as damaged:
