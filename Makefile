@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --constraint requirements/constraints.txt
 
-.PHONY: quickstart test test-vllm lmdeploy lint
+.PHONY: quickstart test test-vllm test-versions lmdeploy lint
 
 .venv/.installed: pyproject.toml $(wildcard requirements/*.txt)
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
@@ -22,6 +22,14 @@ test: .venv/.installed
 
 test-vllm: .venv/.vllm
 	env -u PYTHONDONTWRITEBYTECODE TORCHDYNAMO_DISABLE=1 VLLM_NO_USAGE_STATS=1 VLLM_HOST_IP=127.0.0.1 $(BIN)/pytest -m vllm
+
+# The oldest and the newest transformers that rlft allows, each laid over .venv with a hub client that it accepts.
+test-versions: test-transformers-5.17 test-transformers-5.27
+
+HUB_5.17 := 'huggingface-hub<2'
+test-transformers-%: .venv/.installed
+	test -d .venv/transformers-$* || $(BIN)/pip install --quiet --no-deps --target .venv/transformers-$* 'transformers==$*.*' $(HUB_$*)
+	PYTHONPATH=.venv/transformers-$* PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(BIN)/pytest -m 'not vllm' tests/saving
 
 lmdeploy:
 	$(PYTHON) -m venv .venv-lmdeploy

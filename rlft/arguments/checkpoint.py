@@ -4,12 +4,13 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from rlft.arguments.data import TemplateArguments
+from rlft.arguments.data import TemplateArguments, Verbatim, names_a_file
 from rlft.arguments.saved import read_json
 from rlft.errors import UserError
 
 # trust_remote_code is not among these: a checkpoint never decides to run code.
 PROMPTING = ("system", "use_chat_template", "enable_thinking", "chat_template_kwargs", "stop_words")
+QUANTISATION = ("quant_method", "quant_bits", "bnb_4bit_quant_type")
 _OTHER_WEIGHTS = ("teacher_model", "teacher_adapters", "ref_model", "ref_adapters", "reward_model")
 _PLAIN_TEXT = "{{ messages | map(attribute='content') | join('\\n\\n') }}"
 
@@ -30,7 +31,8 @@ def recover(written: Mapping[str, Any], names: Iterable[str] = PROMPTING) -> dic
 
     folder = _checkpoint_folder(Path(given).expanduser())
     saved = read_json(folder / "args.json")
-    recovered = {name: saved[name] for name in names if saved.get(name) is not None}
+    wanted = (name for name in names if name not in options and saved.get(name) is not None)
+    recovered = as_recorded({name: saved[name] for name in wanted}, folder / "args.json")
     if (folder / "adapter_config.json").is_file():
         if not (adapters and model):
             base = read_json(folder / "adapter_config.json").get("base_model_name_or_path")
@@ -44,6 +46,17 @@ def recover(written: Mapping[str, Any], names: Iterable[str] = PROMPTING) -> dic
     elif adapters and not model:
         raise UserError(f"--adapters {given}: no checkpoint is there. For an adapter on the hub, also give --model.")
     return {name: value for name, value in recovered.items() if value is not None} | options
+
+
+def as_recorded(options: dict[str, Any], source: str | Path) -> dict[str, Any]:
+    """Options from a run's args.json, which may be someone else's: a prompt in it is text, and never a file to read."""
+    if isinstance(rubric := options.get("judge_prompt"), str) and names_a_file(rubric):
+        raise UserError(
+            f"{source} names the file {rubric} as its judge_prompt, and rlft reads no file that a checkpoint names. "
+            "Put the rubric's text there in its place."
+        )
+    texts = (name for name in ("system", "judge_prompt") if isinstance(options.get(name), str))
+    return options | {name: Verbatim(options[name]) for name in texts}
 
 
 def _in_place_of_runs(given: Any) -> Any:
@@ -64,25 +77,25 @@ def _checkpoint_folder(path: Path) -> Path:
     return path
 
 
-def serving_template(tokenizer: Any, data: TemplateArguments) -> str:
+def serving_template(tokenizer: Any, data: TemplateArguments, name: str | None = None) -> str:
     """A chat template with which any server prompts the model as in training. A request can still override it."""
     if data.use_chat_template and tokenizer.chat_template:
-        template = tokenizer.get_chat_template()
+        template = tokenizer.get_chat_template(name)
     else:
         template = "{{ bos_token }}" * adds_bos(tokenizer) + _PLAIN_TEXT
     # Jinja reads Python's literals, so repr() keeps the user's text from being taken as template code.
     defaults = [
-        f"{{% if {name} is not defined %}}{{% set {name} = {value!r} %}}{{% endif %}}"
-        for name, value in data.variables.items()
-        if name.isidentifier()
+        f"{{% if {key} is not defined %}}{{% set {key} = {value!r} %}}{{% endif %}}"
+        for key, value in data.variables.items()
+        if key.isidentifier()
     ]
     if data.system:
         system = [{"role": "system", "content": data.system}]
         defaults.append(
             f"{{% if messages[0].role != 'system' %}}{{% set messages = {system!r} + messages %}}{{% endif %}}"
         )
-    # The empty expression keeps trim_blocks from eating a newline that begins the template.
-    return "".join(defaults) + "{{ '' }}" * template.startswith("\n") + template
+    # The empty expression keeps trim_blocks from eating a first newline, and a server from taking text for a path.
+    return "".join(defaults) + "{{ '' }}" * (not template.lstrip(" \t").startswith("{")) + template
 
 
 def adds_bos(tokenizer: Any) -> bool:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
-from rlft.arguments.checkpoint import PROMPTING, recover
+from rlft.arguments.checkpoint import PROMPTING, QUANTISATION, recover
 from rlft.arguments.data import TemplateArguments
 from rlft.arguments.fields import Group, option
 from rlft.arguments.model import ModelArguments
@@ -25,7 +25,8 @@ class ExportArguments(Group):
 
     @classmethod
     def recovered(cls, written: dict[str, Any]) -> dict[str, Any]:
-        return recover(written, (*PROMPTING, "torch_dtype"))
+        options = recover(written, (*PROMPTING, "torch_dtype"))
+        return recover(options, QUANTISATION) if options.get("adapters") else options
 
     def resolved(self) -> Self:
         source = Path([*self.model.adapters, self.model.model][0])
@@ -36,8 +37,8 @@ class ExportArguments(Group):
         target = Path(str(self.output_dir)).expanduser()
         if self.model.adapters and not self.merge_lora:
             yield "With --merge_lora false there is nothing to do: peft and vLLM load the checkpoint as it is."
-        if self.model.quant_method:
-            yield "An export is not quantised: leave out --quant_method. A QLoRA adapter merges into the full model."
+        if self.model.quant_method and not self.model.adapters:
+            yield "An export is not quantised: leave out --quant_method. It only says what an adapter was trained on."
         if any(Path(source).resolve() == target.resolve() for source in (self.model.model, *self.model.adapters)):
             yield f"--output_dir {target} is what is being exported. Choose another folder."
         elif target.is_file() or (target.is_dir() and any(target.iterdir()) and not self.exist_ok):

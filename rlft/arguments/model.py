@@ -26,6 +26,9 @@ class ModelArguments(Group):
         None, "Precision of the weights. Default: the model's on a GPU, float32 on a CPU."
     )
     trust_remote_code: bool = option(False, "Allow the model's repository to run its own Python code.")
+    template: str | None = option(
+        None, "ms-swift's name for the model's own chat template, which is always the one used. It is only checked."
+    )
     adapters: tuple[str, ...] = option((), "A LoRA adapter from earlier training to start from.")
     quant_method: Literal["bnb"] | None = option(None, "Quantise the frozen base weights (QLoRA).")
     quant_bits: Literal[4, 8] = option(4, "Bits per quantised weight.", only_if={"quant_method": ("bnb",)})
@@ -51,11 +54,13 @@ class TunerArguments(Group):
     tuner_type: Literal["lora", "full"] = option(
         "lora", "Train a LoRA adapter or all weights.", aliases=("train_type",)
     )
-    lora_rank: int = option(8, "Rank of the adapter.", at_least=1, only_if=LORA)
+    lora_rank: int = option(8, "Rank of the adapter.", at_least=1, at_most=16_384, only_if=LORA)
     lora_alpha: int = option(32, "The adapter is scaled by lora_alpha / lora_rank.", at_least=1, only_if=LORA)
     use_rslora: bool = option(False, "Scale by lora_alpha / sqrt(lora_rank) instead.", only_if=LORA)
     target_modules: tuple[str, ...] = option(
-        ("all-linear",), "Layers that get an adapter. all-linear is every linear layer but the head.", only_if=LORA
+        ("all-linear",),
+        "Layers that get an adapter. all-linear is all linear layers but the head, routers and routed experts.",
+        only_if=LORA,
     )
 
     def problems_with(self, model: ModelArguments) -> Iterator[str]:

@@ -2,7 +2,10 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -10,19 +13,25 @@ from huggingface_hub.errors import StrictDataclassError
 from safetensors import SafetensorError
 from transformers import (
     AutoConfig,
-    AutoModelForCausalLM,
     AutoModelForSequenceClassification,
     AutoTokenizer,
-    BitsAndBytesConfig,
-    GenerationConfig,
     PreTrainedConfig,
     PreTrainedModel,
     PreTrainedTokenizerBase,
 )
 
+from rlft.arguments.checksums import check_weights
 from rlft.arguments.model import ModelArguments
+from rlft.arguments.saved import read_json
+from rlft.arguments.templates import check_template
 from rlft.errors import UserError
-from rlft.model.lora import attach_adapter
+from rlft.model.adapters import attach_adapter, read_adapter_config
+from rlft.model.origin import class_as_shipped, record_origin
+from rlft.model.quantised import finish_loading, quantisation_for, stored_quantisation
+from rlft.model.stops import end_token_ids, with_tokenizer_stops
+from rlft.model.transformers_private import find_file
+
+VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 
 
 def find_device() -> torch.device:
@@ -47,30 +56,68 @@ def _source(args: ModelArguments, part: str) -> Iterator[dict[str, Any]]:
         raise
     except (ImportError, OSError, RuntimeError, SafetensorError, StrictDataclassError, ValueError) as error:
         cause = str(error).strip().split("\n")[0]
-        raise UserError(
-            f"Cannot load the {part} of {args.model!r}: {cause}\n"
-            "Give a Hugging Face id or a causal language model's folder."
-        ) from error
+        remedy = "Give a Hugging Face id or a causal language model's folder."
+        if "trust_remote_code" in str(error):
+            remedy = "If you trust its code, add --trust_remote_code true."
+        raise UserError(f"Cannot load the {part} of {args.model!r}: {cause}\n{remedy}") from error
 
 
 def load_config(args: ModelArguments) -> PreTrainedConfig:
+    """Every command begins with this, so an adapter that cannot be used is refused here."""
+    for adapter in args.adapters:
+        read_adapter_config(adapter)
     with _source(args, "config") as source:
         return AutoConfig.from_pretrained(args.model, **source)
 
 
+def tokenizer_source(args: ModelArguments) -> str:
+    """An adapter that was saved with a tokenizer was trained with it. Only the model may bring code."""
+    for adapter in args.adapters:
+        has_code = "auto_map" in _json_of(adapter, "tokenizer_config.json")
+        if not has_code and any(find_file(adapter, name) for name in VOCABULARIES):
+            return adapter
+    return args.model
+
+
 def load_tokenizer(args: ModelArguments) -> PreTrainedTokenizerBase:
-    with _source(args, "tokenizer") as source:
-        return AutoTokenizer.from_pretrained(args.model, **source)
+    config, name = load_config(args), tokenizer_source(args)
+    with _source(args if name == args.model else replace(args, model=name, model_revision=None), "tokenizer") as source:
+        # Mistral's own format, which wins once vLLM has installed it, has no chat template.
+        tokenizer = AutoTokenizer.from_pretrained(name, config=config, mistral_format=False, **source)
+    if name == args.model:
+        for adapter in args.adapters:
+            _take_prompting(tokenizer, adapter)
+    check_template(args.template, tokenizer)
+    return tokenizer
+
+
+def _take_prompting(tokenizer: PreTrainedTokenizerBase, adapter: str) -> None:
+    """The template and end token of an adapter whose tokenizer is the model's."""
+    settings = _json_of(adapter, "tokenizer_config.json")
+    file = find_file(adapter, "chat_template.jinja")
+    if isinstance(template := file.read_text(encoding="utf-8") if file else settings.get("chat_template"), str):
+        tokenizer.chat_template = template
+    if end := settings.get("eos_token"):
+        tokenizer.eos_token = end["content"] if isinstance(end, dict) else end
+        if tokenizer.eos_token not in tokenizer.get_vocab():
+            raise UserError(
+                f"{adapter} ends its replies with {tokenizer.eos_token}, which the model's tokenizer lacks."
+            )
+
+
+def _json_of(source: str, name: str, revision: str | None = None) -> dict[str, Any]:
+    return read_json(file) if (file := find_file(source, name, revision)) else {}
 
 
 def stop_token_ids(args: ModelArguments, tokenizer: PreTrainedTokenizerBase) -> tuple[int, ...]:
-    """Every end token that the tokenizer, the config or the generation config declares."""
-    config = load_config(args)
-    declared = [getattr(each, "eos_token_id", None) for each in (tokenizer, config, config.get_text_config())]
-    with suppress(OSError):  # a model need not have a generation config
-        declared.append(GenerationConfig.from_pretrained(args.model, revision=args.model_revision).eos_token_id)
-    ids = {i for entry in declared for i in (entry if isinstance(entry, list) else [entry])}
-    return tuple(sorted(i for i in ids if i is not None))
+    """Every end token that the model, its adapter or the tokenizer declares, and the template's end of turn."""
+    return with_tokenizer_stops(_declared_stops(args, load_config(args)), tokenizer)
+
+
+def _declared_stops(args: ModelArguments, config: PreTrainedConfig) -> tuple[int, ...]:
+    sources = [(args.model, args.model_revision), *((adapter, None) for adapter in args.adapters)]
+    generation = (SimpleNamespace(**_json_of(name, "generation_config.json", revision)) for name, revision in sources)
+    return end_token_ids([config, config.get_text_config(), *generation])
 
 
 def choose_dtype(args: ModelArguments, config: PreTrainedConfig, device: torch.device) -> torch.dtype:
@@ -100,26 +147,19 @@ def load_model(args: ModelArguments, device: torch.device, classifier: bool = Fa
         options["rescale_every"] = 0  # in eval mode RWKV would divide its weights in place, and they would be saved so
     if classifier:
         options["num_labels"] = 1
-    if args.quant_method:
-        options["quantization_config"] = BitsAndBytesConfig(
-            load_in_4bit=args.quant_bits == 4,
-            load_in_8bit=args.quant_bits == 8,
-            bnb_4bit_quant_type=args.bnb_4bit_quant_type,
-            bnb_4bit_compute_dtype=dtype,
-            bnb_4bit_use_double_quant=True,
-        )
-    kind = AutoModelForSequenceClassification if classifier else AutoModelForCausalLM
+    check_weights(Path(args.model))
+    kind = AutoModelForSequenceClassification if classifier else class_as_shipped(config)
     with _source(args, "weights") as source:
+        if quantisation := quantisation_for(args, config, dtype):
+            options["quantization_config"] = quantisation
         model, report = kind.from_pretrained(args.model, output_loading_info=True, **source, **options)
     if missing := sorted(set(report["missing_keys"]) - ({"score.weight"} if classifier else set())):
         raise UserError(
             f"{args.model!r} lacks {len(missing)} weights of a causal language model, such as {missing[0]}. "
             "They would start as noise: give a complete model."
         )
-    for module in model.modules():
-        # In eval mode bitsandbytes would repack 4-bit weights on a CPU into a form that passes no gradient back.
-        if hasattr(module, "support_avx512bf16_for_cpu"):
-            module.support_avx512bf16_for_cpu = False
+    finish_loading(model, dtype, bool(stored_quantisation(config)))
+    record_origin(model, args, config, _declared_stops(args, config))
     for adapter in args.adapters:
         model = attach_adapter(model, adapter)
     return model.requires_grad_(False).eval()

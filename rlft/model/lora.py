@@ -2,22 +2,27 @@
 
 import copy
 import re
-import warnings
 from collections.abc import Iterator
 
 import torch
-from peft import LoraConfig, PeftConfig, PeftModel, get_peft_model
+from peft import LoraConfig, PeftModel
 from peft.tuners.lora import LoraLayer
-from safetensors import SafetensorError
+from safetensors import safe_open
 from torch import nn
 from transformers import PreTrainedModel
+from transformers.pytorch_utils import Conv1D
 
 from rlft.arguments.model import TunerArguments
+from rlft.arguments.saved import STATE, Saved
 from rlft.errors import UserError
+from rlft.model.adapters import REFERENCE, TRAINED, adapter_parameters, add_adapter
+from rlft.model.origin import origin_of
+from rlft.model.quantised import check_dequantisable, check_readable, check_trainable
 
-TRAINED, REFERENCE = "default", "reference"
 # Their fused kernels read out_proj's weight directly, so peft refuses to adapt it.
 MAMBAS = frozenset({"mamba", "mamba2", "falcon_mamba", "falcon_h1", "nemotron_h"})
+EXPERT_LAYERS = ("gate_proj", "up_proj", "down_proj", "w1", "w2", "w3")  # peft finds fused experts by these names
+ROUTER = re.compile(r"\b(router|shared_expert_gate|(mlp|moe|block_sparse_moe|feed_forward|mixer)\.gate)(\.|$)")
 
 
 def causal_lm(model: nn.Module) -> PreTrainedModel:
@@ -29,47 +34,59 @@ def lora_layers(model: nn.Module) -> Iterator[LoraLayer]:
     return (module for module in model.modules() if isinstance(module, LoraLayer))
 
 
-def adapter_parameters(model: nn.Module, name: str) -> list[nn.Parameter]:
-    return [p for key, p in model.named_parameters() if "lora_" in key and name in key.split(".")]
+def unwrapped(layer: nn.Module) -> nn.Module:
+    return layer.get_base_layer() if isinstance(layer, LoraLayer) else layer
 
 
-def attach_adapter(model: nn.Module, path: str, name: str = TRAINED) -> PeftModel:
-    """Load a saved LoRA adapter beside the model's weights."""
-    try:
-        config = PeftConfig.from_pretrained(path)
-    except ValueError as error:
-        raise UserError(f"{path!r} is not an adapter: give a checkpoint folder with adapter_config.json.") from error
-    if not isinstance(config, LoraConfig) or config.modules_to_save or config.bias != "none":
-        raise UserError(
-            f"{path!r} is more than plain LoRA. Merge it into its model with peft, and give that as --model."
-        )
-    try:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("error", "Found (missing|unexpected) adapter keys")  # peft would load the rest
-            if isinstance(model, PeftModel):
-                model.load_adapter(path, name)
-                return model
-            return PeftModel.from_pretrained(model, path, name)
-    except (OSError, RuntimeError, SafetensorError, UserWarning, ValueError) as error:
-        raise UserError(
-            f"The adapter {path!r} is incomplete or does not fit this model; it was trained on "
-            f"{config.base_model_name_or_path!r}."
-        ) from error
+def is_adapted(layer: nn.Module) -> bool:
+    return isinstance(layer, LoraLayer) and TRAINED in layer.r
 
 
-def make_trainable(model: nn.Module, tuner: TunerArguments, seed: int) -> nn.Module:
+def is_tied(base: PreTrainedModel) -> bool:
+    head = base.get_output_embeddings()  # a classifier has none
+    return head is not None and unwrapped(base.get_input_embeddings()).weight is unwrapped(head).weight
+
+
+def breaks_tie(model: nn.Module) -> bool:
+    """Whether the head and the embedding share a weight, but differ once the adapter is merged."""
+    base = causal_lm(model)
+    return is_tied(base) and (is_adapted(base.get_input_embeddings()) or is_adapted(base.get_output_embeddings()))
+
+
+def merged(model: nn.Module) -> nn.Module:
+    """The model with its adapter merged in place. A quantised one keeps it apart, since merging would round again."""
+    if not isinstance(model, PeftModel) or getattr(model, "is_quantized", False):
+        return model
+    if breaks_tie(model):
+        head = unwrapped(model.get_output_embeddings())
+        head.weight = copy.deepcopy(head.weight)
+        model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = False
+    return model.merge_and_unload()
+
+
+def check_saves_whole(model: nn.Module) -> None:
+    """Refuse a model that could not be written as a complete, plain one."""
+    check_dequantisable(model)
+    check_readable(origin_of(model).unloaded)
+
+
+def make_trainable(model: nn.Module, tuner: TunerArguments, seed: int, resumed: Saved | None = None) -> nn.Module:
     """Unfreeze all weights or a LoRA adapter. An attached adapter trains on, or is merged for full tuning."""
+    check_trainable(model)
+    if resumed:
+        origin_of(model).check_is_base_of(resumed.path)
+    if tuner.tuner_type == "full" and getattr(model, "is_quantized", False):
+        raise UserError("This model's weights are stored quantised, so it needs --tuner_type lora.")
+    if tuner.tuner_type == "full" or not model.can_generate():  # a reward model is saved merged
+        check_saves_whole(model)
     if tuner.tuner_type == "full":
-        if getattr(model, "is_quantized", False):
-            raise UserError("This model's weights are stored quantised, so it needs --tuner_type lora.")
-        merged = model.merge_and_unload() if isinstance(model, PeftModel) else model
-        merged.requires_grad_(True)
-        for tower in _towers(merged):  # they would get no gradient, but weight decay and optimizer state
+        model = merged(model).requires_grad_(True)
+        for tower in _towers(model):  # they would get no gradient, but weight decay and optimizer state
             tower.requires_grad_(False)
-        return merged
+        return model
     if not isinstance(model, PeftModel):
         torch.manual_seed(seed)  # every rank draws the same adapter
-        model = _add_adapter(model, tuner)
+        model = _new_adapter(model, tuner, resumed)
     for parameter in adapter_parameters(model, TRAINED):
         parameter.requires_grad_(True)
     return model.eval()
@@ -79,8 +96,9 @@ def _towers(model: PreTrainedModel) -> list[nn.Module]:
     """The parts of a multimodal model that are there for images or sound."""
     if model.config.get_text_config() is model.config:
         return []
-    parts, decoder = list(model.base_model.children()), model.get_decoder()
-    return [part for part in parts if part is not decoder] if decoder in parts else []
+    parts, text = list(model.base_model.children()), {model.get_decoder(), model.get_output_embeddings()}
+    towers = [part for part in parts if text.isdisjoint(part.modules())]
+    return towers if len(towers) < len(parts) else []
 
 
 def _excluded(model: PreTrainedModel, by_default: bool) -> Iterator[str]:
@@ -95,25 +113,59 @@ def _excluded(model: PreTrainedModel, by_default: bool) -> Iterator[str]:
         yield r".*\.out_proj"
 
 
-def _add_adapter(model: PreTrainedModel, tuner: TunerArguments) -> PeftModel:
-    targets = "all-linear" if tuner.target_modules == ("all-linear",) else list(tuner.target_modules)
-    if targets != "all-linear":
-        names = [f".{name}" for name, _ in model.named_modules()]
-        if unknown := [target for target in targets if not any(name.endswith(f".{target}") for name in names)]:
-            linear = sorted({name.rpartition(".")[2] for name, m in model.named_modules() if isinstance(m, nn.Linear)})
-            raise UserError(f"--target_modules: the model has no {unknown[0]}. Its linear layers: {', '.join(linear)}.")
+def _all_linear(model: PreTrainedModel, excluded: str) -> list[str]:
+    """The decoder's linear layers, without routers. To peft the word also means routers and fused experts."""
+    decoder = set((model if model.can_generate() else model.base_model).modules()) - {model.get_output_embeddings()}
+    layers = {name: layer for name, layer in model.named_modules() if not re.fullmatch(excluded, name)}
+    chosen = {name for name, layer in layers.items() if isinstance(layer, nn.Linear | Conv1D) and layer in decoder}
+    chosen = {name for name in chosen if not ROUTER.search(name)}
+    others = (layers.keys() | dict(model.named_parameters()).keys()) - chosen
+    short = {name.rpartition(".")[2] for name in chosen}
+    return sorted(short if short.isdisjoint(name.rpartition(".")[2] for name in others) else chosen)
+
+
+def _has_old_targets(checkpoint: Saved) -> bool:
+    """Whether it adapts routers or fused experts, as `all-linear` did in the first release."""
+    old = re.compile(rf"{ROUTER.pattern}.*lora_|\.experts\.lora_")
+    for path in (checkpoint.path / STATE).glob("tensors*.safetensors"):
+        with safe_open(path, "pt") as file:
+            if any(map(old.search, file.keys())):
+                return True
+    return False
+
+
+def _new_adapter(model: PreTrainedModel, tuner: TunerArguments, resumed: Saved | None) -> PeftModel:
+    by_default = tuner.target_modules == ("all-linear",)
+    excluded = "|".join(_excluded(model, by_default))
+    targets: str | list[str] = list(tuner.target_modules)
+    if by_default:
+        targets = "all-linear" if resumed and _has_old_targets(resumed) else _all_linear(model, excluded)
+    else:
+        _check_targets(model, tuner.target_modules, also=EXPERT_LAYERS)
     config = LoraConfig(
         task_type="CAUSAL_LM" if model.can_generate() else None,
         r=tuner.lora_rank,
         lora_alpha=tuner.lora_alpha,
         use_rslora=tuner.use_rslora,
         target_modules=targets,
-        exclude_modules="|".join(_excluded(model, by_default=targets == "all-linear")) or None,
+        exclude_modules=excluded or None,
     )
     try:
-        return get_peft_model(model, config)
+        adapted = add_adapter(model, config)
     except ValueError as error:
         raise UserError(f"--target_modules: {str(error).split('Currently')[0][:300]}") from error
+    if not (by_default or config.target_parameters):
+        _check_targets(model, tuner.target_modules)
+    return adapted
+
+
+def _check_targets(model: PreTrainedModel, targets: tuple[str, ...], also: tuple[str, ...] = ()) -> None:
+    names = [f".{name}" for name, _ in model.named_modules()]
+    if any(name.endswith(".experts") for name in names):
+        names += [f".{name}" for name in also]
+    if unknown := [target for target in targets if not any(name.endswith(f".{target}") for name in names)]:
+        linear = sorted({name.rpartition(".")[2] for name, m in model.named_modules() if isinstance(m, nn.Linear)})
+        raise UserError(f"--target_modules: the model has no {unknown[0]}. Its linear layers: {', '.join(linear)}.")
 
 
 def copy_adapter(model: PeftModel) -> None:

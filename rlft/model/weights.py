@@ -14,10 +14,9 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from torch.func import functional_call
 from transformers import PreTrainedModel
-from transformers.core_model_loading import revert_weight_conversion
 
-from rlft.errors import UserError
-from rlft.model.lora import TRAINED, causal_lm, lora_layers
+from rlft.model.lora import TRAINED, breaks_tie, causal_lm, is_adapted, is_tied, lora_layers, unwrapped
+from rlft.model.transformers_private import as_stored
 
 
 def whole(tensor: Tensor) -> Tensor:
@@ -33,12 +32,14 @@ def merged_weight(layer: nn.Module, name: str = "weight") -> Tensor:
     if not isinstance(layer, LoraLayer):
         return whole(dequantize_module_weight(layer) if name == "weight" else getattr(layer, name))
     weight = merged_weight(layer.base_layer, name)
-    if not _is_adapted(layer) or name != getattr(layer, "parameter_name", "weight"):
+    if not is_adapted(layer) or name != getattr(layer, "parameter_name", "weight"):
         return weight
-    if not _is_plain(layer):
-        raise UserError("Only plain LoRA can be merged, and this adapter uses DoRA, a bias or another variant.")
-    delta = functional_call(_Delta(layer), {f"layer.{key}": whole(factor) for key, factor in _factors(layer)})
-    return delta.to(weight.device).add_(weight).to(weight.dtype)
+    factors = {key: whole(factor) for key, factor in _factors(layer)}
+    delta = functional_call(_Delta(layer), {f"layer.{key}": factor for key, factor in factors.items()})
+    total = delta.to(weight.device).add_(weight)
+    if (lengths := factors.get(f"lora_magnitude_vector.{TRAINED}.weight")) is not None:  # DoRA sets each row's length
+        total *= lengths.to(total.device)[:, None] / total.norm(dim=1, keepdim=True)
+    return total.to(weight.dtype)
 
 
 def policy_weights(model: nn.Module, merge: bool = True) -> Iterator[tuple[str, Tensor]]:
@@ -48,13 +49,15 @@ def policy_weights(model: nn.Module, merge: bool = True) -> Iterator[tuple[str, 
     """
     base = causal_lm(model)
     slots = _slots(base, "")
-    if _is_tied(base) and not (merge and breaks_tie(model)):
+    if is_tied(base) and not (merge and breaks_tie(model)):
         head = (base.get_output_embeddings(), "weight")
         slots = (slot for slot in slots if slot[1:] != head)
     # transformers fuses and renames some tensors when it loads them, MoE experts above all, always within a block.
     for _, block in groupby(slots, key=lambda slot: slot[0].rsplit(".", 2)[0]):
-        tensors = {key: merged_weight(layer if merge else _unwrapped(layer), name) for key, layer, name in block}
-        yield from revert_weight_conversion(base, tensors).items()
+        tensors = {key: merged_weight(layer if merge else unwrapped(layer), name) for key, layer, name in block}
+        if getattr(base, "is_quantized", False):  # 8-bit weights are dequantised to float32
+            tensors = {key: tensor.to(base.dtype) if tensor.ndim == 2 else tensor for key, tensor in tensors.items()}
+        yield from as_stored(base, tensors).items()
 
 
 def gathered_copy(model: nn.Module) -> PreTrainedModel:
@@ -62,7 +65,7 @@ def gathered_copy(model: nn.Module) -> PreTrainedModel:
     base = causal_lm(model)
     with torch.device("meta"):
         plain = type(base)(base.config)  # FSDP2's subclass constructs the stock class
-    tied = _is_tied(base) and not breaks_tie(base)
+    tied = is_tied(base) and not breaks_tie(base)
     for key, layer, name in _slots(base, "", saved_only=False):
         if not (tied and layer is base.get_output_embeddings() and name == "weight"):
             owner, value = plain.get_submodule(key.rpartition(".")[0]), merged_weight(layer, name)
@@ -75,7 +78,7 @@ def gathered_copy(model: nn.Module) -> PreTrainedModel:
 def adapter_weights(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
     """Yield the trained LoRA factors under PEFT's checkpoint names, with each layer's scale folded into B."""
     for path, layer in model.named_modules():
-        if _is_adapted(layer):
+        if is_adapted(layer):
             for key, factor in _factors(layer):
                 scale = layer.scaling[TRAINED] if "_B." in key else 1.0
                 yield f"{path}.{key.replace(f'.{TRAINED}', '')}", whole(factor) * scale
@@ -83,16 +86,10 @@ def adapter_weights(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
 
 def linear_adapter_rank(model: nn.Module) -> int:
     """The trained adapter's largest rank, if it is plain LoRA on the decoder's linear layers, and otherwise 0."""
-    layers = list(filter(_is_adapted, lora_layers(model)))
+    layers = list(filter(is_adapted, lora_layers(model)))
     head = causal_lm(model).get_output_embeddings()
-    fits = all(isinstance(_unwrapped(layer), nn.Linear) and layer is not head and _is_plain(layer) for layer in layers)
+    fits = all(isinstance(unwrapped(layer), nn.Linear) and layer is not head and _is_plain(layer) for layer in layers)
     return max((layer.r[TRAINED] for layer in layers), default=0) if fits else 0
-
-
-def breaks_tie(model: nn.Module) -> bool:
-    """Whether the head and the embedding share a weight, but differ once the adapter is merged."""
-    base = causal_lm(model)
-    return _is_tied(base) and (_is_adapted(base.get_input_embeddings()) or _is_adapted(base.get_output_embeddings()))
 
 
 class _Delta(nn.Module):
@@ -114,7 +111,7 @@ def _factors(layer: nn.Module) -> Iterator[tuple[str, Tensor]]:
 
 def _slots(module: nn.Module, prefix: str, saved_only: bool = True) -> Iterator[tuple[str, nn.Module, str]]:
     """Yield (state-dict key without PEFT's wrappers, outermost wrapper, attribute) for each saved tensor."""
-    inner = _unwrapped(module)
+    inner = unwrapped(module)
     for name, _ in chain(inner.named_parameters(recurse=False), inner.named_buffers(recurse=False)):
         if not (saved_only and name in inner._non_persistent_buffers_set):
             yield prefix + name, module, name
@@ -122,18 +119,5 @@ def _slots(module: nn.Module, prefix: str, saved_only: bool = True) -> Iterator[
         yield from _slots(child, f"{prefix}{name}.", saved_only)
 
 
-def _is_adapted(layer: nn.Module) -> bool:
-    return isinstance(layer, LoraLayer) and TRAINED in layer.r
-
-
 def _is_plain(layer: LoraLayer) -> bool:
     return TRAINED not in layer.lora_variant and not layer.lora_bias.get(TRAINED)
-
-
-def _unwrapped(layer: nn.Module) -> nn.Module:
-    return layer.get_base_layer() if isinstance(layer, LoraLayer) else layer
-
-
-def _is_tied(base: PreTrainedModel) -> bool:
-    head = base.get_output_embeddings()  # a classifier has none
-    return head is not None and _unwrapped(base.get_input_embeddings()).weight is _unwrapped(head).weight

@@ -1,65 +1,77 @@
 """`rlft export`: a checkpoint as a plain model folder that prompts itself as in training."""
 
-import json
 import os
 import shutil
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Any
 
 import torch
-from peft import PeftModel
 from safetensors import SafetensorError
 from torch import nn
+from transformers import PreTrainedTokenizerBase
 
 from rlft.arguments.checkpoint import serving_template
 from rlft.arguments.export import ExportArguments
+from rlft.arguments.saved import ARGS, HELD_OUT, read_json
 from rlft.console import as_text, log_to_terminal
 from rlft.errors import RunError
 from rlft.model.loading import choose_dtype, find_device, load_config, load_model, load_tokenizer
-from rlft.model.lora import lora_layers
-from rlft.model.weights import breaks_tie, merged_weight
+from rlft.model.lora import causal_lm, check_saves_whole
+from rlft.model.weights import policy_weights
+from rlft.trainer.run_folder import write_json
+from rlft.trainer.tensor_files import write_model
+
+# Left from another model, these would be read in place of what the export holds, or as if they described it.
+STALE = (
+    *("model*.safetensors*", "adapter_config.json", "checkpoint.json", HELD_OUT, "*processor_config.json"),
+    *(
+        "tekken.json",
+        "chat_template.json",
+        "additional_chat_templates/*",
+        "special_tokens_map.json",
+        "added_tokens.json",
+    ),
+)
 
 
 def run(args: ExportArguments) -> Path:
     log_to_terminal()
     tokenizer = load_tokenizer(args.model)
-    tokenizer.chat_template = serving_template(tokenizer, args.template)
     # The precision that this machine trains in. Merging needs no GPU.
     dtype = str(choose_dtype(args.model, load_config(args.model), find_device())).removeprefix("torch.")
-    model = _merged(load_model(replace(args.model, torch_dtype=dtype), torch.device("cpu")))  # type: ignore[arg-type]
+    model = load_model(replace(args.model, torch_dtype=dtype), torch.device("cpu"))  # type: ignore[arg-type]
+    check_saves_whole(model)
     target = Path(str(args.output_dir)).expanduser()
+    # Written aside first, so that a failed export leaves nothing that looks like a model.
+    draft = target.resolve().with_name(f".{target.resolve().name}.{os.getpid()}.partial")
     try:
-        _save(target, model, tokenizer, {**asdict(args.template), "stop_words": args.stop_words})
+        _write(draft, args, model, tokenizer)
+        _publish(draft, target)
     except (OSError, SafetensorError) as error:
         raise RunError(f"Cannot write {target}: {error}") from error
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
     print(as_text(f"Saved a {dtype} model in {target}\nServe it with: rlft deploy --model {target}"))
     return target
 
 
-def _merged(model: Any) -> Any:
-    """Each weight is rounded once, and a tie that the adapter breaks is recorded as broken."""
-    if not isinstance(model, PeftModel):
-        return model
-    if breaks_tie(model):
-        model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = False
-    for layer in list(lora_layers(model)):
-        name = getattr(layer, "parameter_name", "weight")
-        setattr(layer.get_base_layer(), name, nn.Parameter(merged_weight(layer, name), requires_grad=False))
-    return model.unload()
+def _write(folder: Path, args: ExportArguments, model: nn.Module, tokenizer: PreTrainedTokenizerBase) -> None:
+    folder.mkdir(parents=True)
+    write_model(folder, causal_lm(model), policy_weights(model), tokenizer)
+    if isinstance(named := tokenizer.chat_template, dict):  # such as one for chats with tools
+        tokenizer.chat_template = {name: serving_template(tokenizer, args.template, name) for name in named}
+    else:
+        tokenizer.chat_template = serving_template(tokenizer, args.template)
+    tokenizer.save_pretrained(folder)
+    write_json(folder / ARGS, {**asdict(args.template), "stop_words": args.stop_words})
+    if held_out := read_json(Path([*args.model.adapters, args.model.model][0], HELD_OUT)):
+        write_json(folder / HELD_OUT, held_out)
 
 
-def _save(target: Path, model: Any, tokenizer: Any, prompting: dict[str, Any]) -> None:
-    """Written aside first, so that a failed export leaves nothing that looks like a model."""
-    draft = target.resolve().with_name(f".{target.resolve().name}.{os.getpid()}.partial")
-    try:
-        model.save_pretrained(draft)
-        tokenizer.save_pretrained(draft)
-        (draft / "args.json").write_text(json.dumps(prompting, indent=2) + "\n", encoding="utf-8")
-        target.mkdir(exist_ok=True)
-        for stale in [*target.glob("model*.safetensors*"), *target.glob("adapter_config.json")]:
-            stale.unlink()  # transformers would load these in place of the new weights
-        for file in sorted(draft.iterdir(), key=lambda file: file.name == "config.json"):
-            shutil.move(file, target / file.name)
-    finally:
-        shutil.rmtree(draft, ignore_errors=True)
+def _publish(draft: Path, target: Path) -> None:
+    for stale in [path for pattern in STALE for path in target.glob(pattern)]:
+        stale.unlink()
+    files = (path.relative_to(draft) for path in draft.rglob("*") if path.is_file())
+    for file in sorted(files, key=lambda file: file.name == "config.json"):
+        (target / file).parent.mkdir(exist_ok=True)
+        shutil.move(draft / file, target / file)

@@ -10,8 +10,9 @@ from torch import nn
 from rlft.arguments.model import ModelArguments
 from rlft.arguments.rlhf import RLHFArguments
 from rlft.errors import UserError
+from rlft.model.adapters import REFERENCE, TRAINED, adapter_parameters, attach_adapter
 from rlft.model.loading import load_model
-from rlft.model.lora import REFERENCE, TRAINED, adapter_parameters, attach_adapter, copy_adapter
+from rlft.model.lora import copy_adapter, merged
 from rlft.model.sharding import local
 
 
@@ -40,15 +41,16 @@ class Reference:
     def _weights(self) -> tuple[list[nn.Parameter], list[nn.Parameter]]:
         if self.follows is None:
             return [], []
-        if self.adapter:
+        if self.model is self.follows:
             return adapter_parameters(self.model, REFERENCE), adapter_parameters(self.model, TRAINED)
         return list(self.model.parameters()), list(self.follows.parameters())
 
 
 def reference_source(args: RLHFArguments) -> ModelArguments | None:
     """What --ref_model names, if the run uses it."""
-    named = args.needs_reference and args.grpo.ref_model
-    return replace(args.model, model=named, model_revision=None) if named else None
+    if not (args.needs_reference and (named := args.grpo.ref_model)):
+        return None
+    return replace(args.model, model=named, model_revision=None, adapters=args.grpo.ref_adapters, template=None)
 
 
 def make_reference(args: RLHFArguments, model: nn.Module, device: torch.device) -> Reference | None:
@@ -71,8 +73,9 @@ def make_reference(args: RLHFArguments, model: nn.Module, device: torch.device) 
             parameter.requires_grad_(True)
         return Reference(model.eval(), REFERENCE, follows)
     if grpo.ref_model or grpo.ref_adapters:
-        reference = load_model(replace(reference_source(args) or args.model, adapters=grpo.ref_adapters), device)
-        reference = reference.merge_and_unload() if grpo.ref_adapters else reference
+        reference = merged(
+            load_model(reference_source(args) or replace(args.model, adapters=grpo.ref_adapters), device)
+        )
     else:
         reference = copy.deepcopy(model).requires_grad_(False)
-    return Reference(reference, None, follows)
+    return Reference(reference, TRAINED if isinstance(reference, PeftModel) else None, follows)

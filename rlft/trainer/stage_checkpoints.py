@@ -53,9 +53,9 @@ class StageCheckpoints(Checkpoints):
     def _write_model(self, folder: Path, tensors: Named) -> None:
         with overridden(_rounded(self.model, self.dtype)):
             if (base := causal_lm(self.model)).can_generate():
-                write_model(folder, self.model, tensors)
+                write_model(folder, self.model, tensors, self.tokenizer)
             else:  # a reward model is merged, so that it loads as any sequence classifier does
-                write_model(folder, base, policy_weights(self.model))
+                write_model(folder, base, policy_weights(self.model), self.tokenizer)
 
 
 def _rounded(model: nn.Module, dtype: torch.dtype) -> Iterator[Override]:

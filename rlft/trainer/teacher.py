@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from itertools import product
 
 import torch
 from peft import PeftModel
@@ -11,9 +10,8 @@ from torch import nn
 from rlft.arguments.model import ModelArguments
 from rlft.arguments.rlhf import RLHFArguments
 from rlft.loss import LossOutput, States, divergence_loss
-from rlft.model.layers import rope_switch
 from rlft.model.loading import load_model
-from rlft.model.lora import TRAINED, causal_lm
+from rlft.model.lora import TRAINED, causal_lm, merged
 from rlft.model.memory import LOSS_WORKSPACE
 from rlft.model.policy import Policy, Reader
 from rlft.model.sharding import gathered_bytes, reshard
@@ -27,7 +25,7 @@ def teacher_source(args: RLHFArguments) -> ModelArguments | None:
     is_base = (named.teacher_model, named.teacher_model_revision) == (own.model, own.model_revision)
     if not named.teacher_model or (is_base and args.tuner.tuner_type == "lora" and not named.teacher_adapters):
         return None
-    origin = dict(model=named.teacher_model, model_revision=named.teacher_model_revision)
+    origin = dict(model=named.teacher_model, model_revision=named.teacher_model_revision, template=None)
     return replace(own, adapters=named.teacher_adapters, quant_method=None, **origin)  # type: ignore[arg-type]
 
 
@@ -36,8 +34,8 @@ def load_teacher(args: RLHFArguments, model: nn.Module, device: torch.device) ->
     if (source := teacher_source(args)) is None:
         return model, None if args.distillation.teacher_model else TRAINED
     dtype = str(causal_lm(model).dtype).removeprefix("torch.")
-    teacher = load_model(replace(source, torch_dtype=dtype), device)  # type: ignore[arg-type]
-    return teacher.merge_and_unload() if isinstance(teacher, PeftModel) else teacher, None
+    teacher = merged(load_model(replace(source, torch_dtype=dtype), device))  # type: ignore[arg-type]
+    return teacher, TRAINED if isinstance(teacher, PeftModel) else None
 
 
 class Teacher:
@@ -84,12 +82,6 @@ class PairedPasses(Passes):
         return result
 
     def _split(self, rows: list[Row], bytes_per_token: int) -> list[list[Row]]:
-        """By the longer of each row's two prompts, and on one side of either model's LongRoPE switch."""
-        switches = [rope_switch(each.lm.config) or torch.inf for each in (self.policy, self.teacher)]
-        sides: dict[tuple[bool, ...], dict[Row, Row]] = {side: {} for side in product((False, True), repeat=2)}
-        for row in rows:
-            views = row, row.for_teacher()
-            side = tuple(len(view) > switch for view, switch in zip(views, switches, strict=True))
-            sides[side][max(views, key=len)] = row
-        split = super()._split
-        return [[own[row] for row in part] for own in sides.values() for part in split(list(own), bytes_per_token)]
+        """By the longer of each row's two prompts."""
+        own = {max(row, row.for_teacher(), key=len): row for row in rows}
+        return [[own[view] for view in part] for part in super()._split(list(own), bytes_per_token)]

@@ -5,7 +5,6 @@ import torch
 from peft import LoraConfig, get_peft_model, get_peft_model_state_dict
 from safetensors.torch import load_file
 
-from rlft.errors import UserError
 from rlft.model.weights import adapter_weights, breaks_tie, linear_adapter_rank, policy_weights
 from tests.tiny import make_model
 
@@ -31,6 +30,7 @@ def test_weights_are_those_of_a_checkpoint(family, tmp_path):
     [
         ("qwen2", {"use_rslora": True}),
         ("llama", {"target_modules": ["embed_tokens", "q_proj"]}),
+        ("llama", {"use_dora": True}),
         ("qwen3_moe", {}),
         ("qwen3_moe", {"target_modules": [], "target_parameters": ["experts.gate_up_proj", "experts.down_proj"]}),
     ],
@@ -74,8 +74,3 @@ def test_adapter_weights_carry_their_scale():
     model = with_lora(make_model())
     expected = {name: x * (3 if "lora_B" in name else 1) for name, x in get_peft_model_state_dict(model).items()}
     torch.testing.assert_close(dict(adapter_weights(model)), expected)
-
-
-def test_dora_is_refused():
-    with pytest.raises(UserError, match="DoRA"):
-        list(policy_weights(with_lora(make_model(), use_dora=True)))

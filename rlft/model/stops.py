@@ -1,0 +1,32 @@
+"""The tokens that end a reply."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import jinja2
+from transformers import PreTrainedTokenizerBase
+
+_REPLY = "Zyzzyva"
+
+
+def end_token_ids(declaring: Iterable[Any]) -> tuple[int, ...]:
+    """The `eos_token_id`s of these configs."""
+    declared = (getattr(each, "eos_token_id", None) for each in declaring)
+    ids = {i for entry in declared for i in (entry if isinstance(entry, list) else [entry])}
+    return tuple(sorted(i for i in ids if i is not None))
+
+
+def with_tokenizer_stops(declared: Iterable[int], tokenizer: PreTrainedTokenizerBase) -> tuple[int, ...]:
+    return tuple(sorted({*declared, *end_token_ids([tokenizer]), *_end_of_turn(tokenizer)}))
+
+
+def _end_of_turn(tokenizer: PreTrainedTokenizerBase) -> list[int]:
+    """The special token that the chat template writes after a reply. A base model often does not declare it."""
+    chat = [{"role": "user", "content": "x"}, {"role": "assistant", "content": _REPLY}]
+    try:
+        closing = tokenizer.apply_chat_template(chat, tokenize=False).partition(_REPLY)[2].lstrip()
+    except (jinja2.TemplateError, TypeError, ValueError):  # there is no template, or it takes no such chat
+        return []
+    added = {token.strip(): index for token, index in tokenizer.get_added_vocab().items()}
+    matches = [token for token in added if token and closing.startswith(token)]
+    return [added[max(matches, key=len)]] if matches else []

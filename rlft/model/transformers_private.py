@@ -1,0 +1,40 @@
+"""The private parts of transformers that loading and saving need."""
+
+from collections.abc import Iterable
+from pathlib import Path
+
+from torch import Tensor
+from transformers import PreTrainedModel
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key, revert_weight_conversion
+from transformers.utils import cached_file
+
+
+def find_file(source: str, name: str, revision: str | None = None) -> Path | None:
+    """A file of a folder or a hub repository, if it has one."""
+    lenient = {"_raise_exceptions_for_missing_entries": False, "_raise_exceptions_for_connection_errors": False}
+    found = cached_file(source, name, revision=revision, **lenient)
+    return Path(found) if found else None
+
+
+def adopt_layout(model: PreTrainedModel, stored: Iterable[str]) -> list[str]:
+    """Make `as_stored` give the layout of these tensors. Returns those that belong to no layer of the model.
+
+    transformers keeps the conversions that it loaded with, and would also reverse a quantizer's.
+    """
+    conversions, state = get_model_conversion_mapping(model), model.state_dict()
+    renamings = [each for each in conversions if isinstance(each, WeightRenaming)]
+    converters = [each for each in conversions if isinstance(each, WeightConverter)]
+    layers = {name.rpartition(".")[0] for name in state} - {""}
+    strangers = []
+    for name in stored:
+        loaded, _ = rename_source_key(name, renamings, converters, model.base_model_prefix, state)
+        if name not in state and loaded not in state and loaded.rpartition(".")[0] not in layers:
+            strangers.append(name)
+    model._weight_conversions = [each for each in conversions if each.was_used()]
+    return strangers
+
+
+def as_stored(model: PreTrainedModel, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Some of the model's tensors, under the names and in the shapes of its checkpoint."""
+    return revert_weight_conversion(model, tensors)

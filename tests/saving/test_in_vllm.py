@@ -1,0 +1,75 @@
+"""Checkpoints and exports in plain vLLM, with none of rlft's code in its process."""
+
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from rlft.rollout.vllm.settings import CPU_CACHE_BYTES
+from tests.saving.shipped import ship
+from tests.saving.trips import TOKENS, exported, load, logits, train
+from tests.tiny import END, TEMPLATE, make_tokenizer
+
+pytestmark = pytest.mark.vllm
+
+SERVE = """
+import json, sys
+from vllm import LLM, SamplingParams
+from vllm.lora.request import LoRARequest
+
+settings, adapter, tokens, end = json.loads(sys.argv[1])
+llm = LLM(**settings)
+lora = adapter and LoRARequest("trained", 1, adapter)
+[scored] = llm.generate([tokens], SamplingParams(max_tokens=1, prompt_logprobs=0), lora_request=lora)
+[chat] = llm.chat([{"role": "user", "content": "Q"}], SamplingParams(max_tokens=3, allowed_token_ids=[end]))
+logprobs = [each[token].logprob for token, each in zip(tokens[1:], scored.prompt_logprobs[1:])]
+print("RESULT", json.dumps([logprobs, chat.prompt_token_ids, chat.outputs[0].finish_reason]))
+"""
+ON_CPU = dict(kv_cache_memory_bytes=CPU_CACHE_BYTES // 4)
+CPU_VARIABLES = {"VLLM_CPU_OMP_THREADS_BIND": "nobind"}
+
+
+def served(model, adapter=None):
+    """The log-probs of TOKENS, a chat's prompt, and why a reply of nothing but <end> ended."""
+    settings = dict(
+        model=str(model), dtype="bfloat16", max_model_len=256, enforce_eager=True, enable_lora=bool(adapter)
+    )
+    settings |= dict(gpu_memory_utilization=0.2, max_num_seqs=2) | ({} if torch.cuda.is_available() else ON_CPU)
+    job = json.dumps([settings, adapter and str(adapter), TOKENS[0].tolist(), END])
+    variables = os.environ | CPU_VARIABLES | {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
+    done = subprocess.run([sys.executable, "-c", SERVE, job], capture_output=True, text=True, env=variables)
+    assert "RESULT" in done.stdout, done.stdout[-3000:] + done.stderr[-3000:]
+    logprobs, prompt, reason = json.loads(done.stdout.split("RESULT")[1].splitlines()[0])
+    return torch.tensor(logprobs), prompt, reason
+
+
+def gap(logprobs, logits):
+    return (logprobs - logits.log_softmax(-1)[:-1].gather(1, TOKENS[0, 1:, None])[:, 0]).abs().mean().item()
+
+
+@pytest.mark.parametrize(
+    ("name", "form"),
+    [
+        ("moe", "adapter"),
+        ("qwen3.5", "adapter"),
+        ("qwen3.5-fp8", "export"),
+        ("gemma3", "export"),
+        ("gpt-oss-mxfp4", "export"),
+        ("moe-fp8", "export"),
+    ],
+)
+def test_vllm_serves_what_was_trained(tmp_path, name, form):
+    base, plain = ship(tmp_path, name)
+    tokenizer = make_tokenizer(TEMPLATE.replace("</s>", "<end>"))
+    tokenizer.save_pretrained(base)
+    checkpoint, trained = train(base, tmp_path, system="Be brief.", learning_rate=0.5)
+    if form == "adapter":
+        logprobs, _, _ = served(base, checkpoint)
+    else:
+        logprobs, prompt, reason = served(exported(checkpoint, tmp_path / "export"))
+        assert (tokenizer.decode(prompt), reason) == ("<s>system: Be brief.<end>user: Q<end>assistant: ", "stop")
+    assert 5 * gap(logprobs, trained) < gap(logprobs, logits(load(plain)))
+    assert gap(logprobs, trained) < 0.05
