@@ -4,18 +4,26 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
+from string import Formatter
 from typing import Any, Self
 
 from rlft.arguments.fields import Group, option
 from rlft.errors import UserError
 
 
+class Verbatim(str):
+    """Text that is never taken for a file's name."""
+
+    def __str__(self) -> str:
+        return self
+
+
 def text_or_file(value: str | None, flag: str) -> str | None:
     """The text of an option that may also name a .txt or .md file."""
-    if value is None or not _names_a_file(value):
+    if value is None or isinstance(value, Verbatim) or not names_a_file(value):
         return value
     try:
-        return Path(value).expanduser().read_text(encoding="utf-8-sig").strip()
+        return Verbatim(Path(value).expanduser().read_text(encoding="utf-8-sig").strip())
     except (OSError, UnicodeDecodeError) as error:
         raise UserError(f"{flag} {value}: cannot read it as a UTF-8 text file ({error}).") from None
 
@@ -27,7 +35,7 @@ def unreadable(value: str | None, flag: str) -> Iterator[str]:
         yield str(error)
 
 
-def _names_a_file(value: str) -> bool:
+def names_a_file(value: str) -> bool:
     # A sentence may end in ".txt" too, so a value with spaces is a path only if it exists.
     looks_like_one = len(value) < 256 and value.lower().endswith((".txt", ".md"))
     return looks_like_one and (len(value.split()) == 1 or Path(value).expanduser().exists())
@@ -62,11 +70,16 @@ class DataArguments(TemplateArguments):
     """Data"""
 
     dataset: tuple[str, ...] = option(
-        (), "Files (JSONL, JSON, CSV, TSV, Parquet), folders or hub ids, each as name[:subset][#count]."
+        (),
+        "Files (JSONL, JSON, CSV, TSV, Parquet, Arrow, Excel), patterns, folders or hub ids, each as "
+        "name[:subset][#count]. A split can stand in place of the subset.",
     )
     val_dataset: tuple[str, ...] = option((), "Held-out data, written like dataset.")
     split_dataset_ratio: float = option(0.0, "Share of dataset to hold out instead.", at_least=0, below=1)
     columns: dict | None = option(None, 'Columns to rename, such as {"task": "query", "gold": "solution"}.')
+    prompt_format: str | None = option(
+        None, r"Builds the prompt from several columns, such as '{context}\n\n{question}\n{choices}'."
+    )
     strict: bool = option(True, "Stop at a row that gives no usable prompt. With false, skip and count such rows.")
     max_length: int | None = option(
         None,
@@ -80,7 +93,18 @@ class DataArguments(TemplateArguments):
     )
     data_seed: int = option(42, "Seed of those choices.", at_least=0)
 
+    @property
+    def formatted_columns(self) -> tuple[str, ...]:
+        """The columns that `prompt_format` names; none if it has anything but a name in braces."""
+        with suppress(ValueError):
+            fields = [field[1:] for field in Formatter().parse(self.prompt_format or "") if field[1] is not None]
+            if all(name and not spec and not conversion for name, spec, conversion in fields):
+                return tuple(str(name) for name, _, _ in fields)
+        return ()
+
     def problems(self) -> Iterator[str]:
+        if self.prompt_format is not None and not self.formatted_columns:
+            yield "--prompt_format needs column names in braces, like '{question}'. Write any other brace twice."
         if self.val_dataset and self.split_dataset_ratio:
             yield "--val_dataset and --split_dataset_ratio both choose the held-out rows. Give one of them."
         new_names = list((self.columns or {}).values())

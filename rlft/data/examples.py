@@ -9,10 +9,13 @@ import numpy as np
 
 from rlft.arguments.data import DataArguments
 from rlft.data.files import Row
-from rlft.data.layouts import BadRow, Chat, Message
+from rlft.data.layouts import BadRow, Chat
+from rlft.data.messages import is_trained
 from rlft.data.prompts import Scan, Selection, select_rows
+from rlft.data.reasoning import has_all_of, reply_text
 from rlft.data.replies import read_pair, read_reply, read_scalar
 from rlft.data.sources import Source
+from rlft.data.split import NO_PAST, Past
 from rlft.data.template import Template
 from rlft.errors import UserError
 
@@ -42,10 +45,10 @@ class Encoder:
         earlier = [
             self.turn(chat._replace(messages=chat.messages[:place], reply=message))
             for place, message in enumerate(chat.messages if self.every_turn else ())
-            if place and message["role"] == "assistant" and _is_trained(message)
+            if place and message["role"] == "assistant" and is_trained(message)
         ]
         examples: list[Example] = []
-        for prompt, reply in earlier + [last] * _is_trained(chat.reply or {}):
+        for prompt, reply in earlier + [last] * is_trained(chat.reply or {}):
             continues = examples and prompt[: len(examples[-1]["labels"])] == examples[-1]["input_ids"]
             labels = examples.pop()["labels"] if continues else []
             labels += [UNTRAINED] * (len(prompt) - len(labels)) + reply
@@ -67,11 +70,12 @@ class Encoder:
         return [{"prompt_ids": prompt, "completion_ids": reply, "label": label}]
 
     def rm(self, row: Row) -> list[Example]:
-        chosen, rejected = (self._ids(self._whole(chat)) for chat in read_pair(row, self.template.system))
+        chosen, rejected = (self._ids(self._scored(chat)) for chat in read_pair(row, self.template.system))
         return [{"chosen_ids": chosen, "rejected_ids": rejected, "margin": read_scalar(row, "margin", float, 0.0)}]
 
     def turn(self, chat: Chat) -> tuple[list[int], list[int]]:
         """The prompt's ids, and those that a model which gave this reply would have sampled."""
+        self.template.require_whole(chat)
         prompt_text = self.template.render(chat)
         prompt = self._ids(prompt_text)
         if not prompt:
@@ -83,15 +87,19 @@ class Encoder:
         return prompt, ids[len(prompt) :]
 
     def _reply_text(self, chat: Chat, prompt: str) -> str:
-        assert chat.reply
-        text, (closing, ending) = chat.reply["content"], self._endings
-        if self.template.is_chat and (whole := self._whole(chat)).startswith(prompt):
-            text = whole.removeprefix(prompt).removesuffix(closing)
-        elif chat.reply.get("tool_calls"):
-            raise BadRow("no chat template writes these tool calls as a continuation of the prompt")
-        elif self.template.is_chat and prompt.rstrip().endswith("<think>"):  # opened by the template
-            text = text.removeprefix("<think>").lstrip("\n") if "</think>" in text else f"\n</think>\n\n{text}"
+        closing, ending = self._endings
+        text = reply_text(self.template, chat, prompt, closing)
         return text if text.endswith(self._stops) else text + ending
+
+    def _scored(self, chat: Chat) -> str:
+        """The conversation as a reward model reads it."""
+        assert chat.reply
+        self.template.require_whole(chat)
+        if self.template.is_marked(chat.messages):
+            return self.template.render(chat) + self._reply_text(chat, self.template.render(chat))
+        if not has_all_of(chat.reply, whole := self._whole(chat)):
+            raise BadRow("the chat template leaves out the reply's reasoning or tool calls. Remove them from the data")
+        return whole
 
     def _whole(self, chat: Chat) -> str:
         assert chat.reply
@@ -128,10 +136,6 @@ class Encoder:
         return ids
 
 
-def _is_trained(message: Message) -> bool:
-    return message.get("loss") is not False  # ms-swift's mark for a turn that is only context
-
-
 class _ExampleScan(Scan):
     """Spools each row's examples in place of the row."""
 
@@ -140,13 +144,14 @@ class _ExampleScan(Scan):
     def __init__(self, data: DataArguments, encoder: Encoder, encode: Encode, splits: tuple[str, ...]) -> None:
         super().__init__(data, encoder.template, encoder.max_tokens, splits)
         self.encode = encode
+        self.every_turn = encoder.every_turn and encode == encoder.sft
 
     def usable(self, source: Source, rng: np.random.Generator) -> np.ndarray:
         kept = []
         for place, row in self.rows(source, rng):
             self.columns.update(row)
             try:
-                kept.append(self.spool.append(place, {"examples": self.encode(row)}))
+                kept.append(self.keep(place, row, {"examples": self.encode(row)}, self.every_turn))
             except BadRow as error:
                 self._skip(f"{place}: {error}.")
             except _Overlong:
@@ -160,6 +165,7 @@ class Examples:
 
     def __init__(self, selection: Selection) -> None:
         self._spool, self._indices, self.dropped = selection.scan.spool, selection.indices, selection.dropped
+        self.split = selection.scan.split
 
     def __len__(self) -> int:
         return len(self._indices)
@@ -168,7 +174,9 @@ class Examples:
         return self._spool[int(self._indices[index])][1]["examples"]
 
 
-def load_examples(data: DataArguments, encoder: Encoder, encode: Encode) -> tuple[Examples, Examples | None]:
+def load_examples(
+    data: DataArguments, encoder: Encoder, encode: Encode, past: Past = NO_PAST
+) -> tuple[Examples, Examples | None]:
     """The training and held-out rows, the same in every process."""
-    train, held_out = select_rows(data, partial(_ExampleScan, data, encoder, encode))
+    train, held_out = select_rows(data, partial(_ExampleScan, data, encoder, encode), past)
     return Examples(train), Examples(held_out) if held_out else None

@@ -4,47 +4,104 @@
 cannot say which line is broken.
 """
 
+import bz2
 import csv
+import gzip
+import io
 import itertools
 import json
-import logging
+import lzma
 import re
-from collections.abc import Callable, Iterable, Iterator
-from pathlib import Path
+import zipfile
+import zlib
+from collections.abc import Callable, Iterator
+from pathlib import Path, PurePath
 from typing import IO, Any
 
+from rlft.data.columnar import arrow_rows, open_zstd, parquet_rows
+from rlft.data.documents import rows_within
+from rlft.data.rows import IsHeader, Row, Rows, numbered
+from rlft.data.sheets import sheet_rows
+from rlft.data.tables import delimited_rows
 from rlft.errors import UserError
 
-logger = logging.getLogger(__name__)
-
-Row = dict[str, Any]
-Rows = Iterator[tuple[str, Row]]  # (source, row)
-IsHeader = Callable[[list[str]], bool]
+__all__ = ["SUFFIXES", "Row", "Rows", "format_of", "read_file"]
 
 MAX_ROW_CHARS = 2**26
 _CHUNK_CHARS = 2**20
-_MAX_TITLE_LINES = 20
 _NOT_UTF8 = re.compile("[\0\udc80-\udcff]")
 _BETWEEN_ROWS = re.compile(r"[\s,\ufeff]*")
-_DECIMAL_COMMA = re.compile(r"-?[\d.]+,\d+")
 
-SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
+_TEXT = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".txt")
+_COLUMNAR = {".parquet": parquet_rows, ".arrow": arrow_rows, ".feather": arrow_rows}
+_COMPRESSED: dict[str, Callable[[Path], Any]] = {
+    ".gz": gzip.open,
+    ".bz2": bz2.open,
+    ".xz": lzma.open,
+    ".zst": open_zstd,
+}
+SUFFIXES = (*_COLUMNAR, *_TEXT, ".xlsx", ".zip")
 
 
-def read_file(path: Path, is_header: IsHeader) -> Rows:
+def format_of(path: PurePath) -> str | None:
+    """One of SUFFIXES, if the file can be read. Text may be compressed."""
+    suffix, inner = path.suffix.lower(), PurePath(path.stem).suffix.lower()
+    if suffix in _COMPRESSED and inner in _TEXT:
+        return inner
+    return suffix if suffix in SUFFIXES else None
+
+
+def read_file(path: Path, is_header: IsHeader, sheet: str | None = None) -> Rows:
     """The file's rows. `is_header` recognises a table's column names."""
-    suffix = path.suffix.lower()
-    if suffix not in SUFFIXES:
+    if (suffix := format_of(path)) is None:
         raise UserError(f"{path}: cannot read this kind of file. Save it as one of {', '.join(SUFFIXES)}.")
+    if sheet and suffix != ".xlsx":
+        raise UserError(f"{path} is a single file, so it has no subset {sheet!r}.")
     try:
-        if suffix == ".parquet":
-            yield from _parquet_rows(path)
-            return
-        table = suffix in (".csv", ".tsv")
-        with path.open(encoding="utf-8-sig", errors="surrogateescape", newline="" if table else None) as file:
-            yield from _table_rows(file, str(path), is_header) if table else _json_rows(file, str(path))
-    except OSError as error:
-        raise UserError(f"{path}: cannot read it ({error.strerror or error}).") from None
+        if suffix in _COLUMNAR:
+            yield from _COLUMNAR[suffix](path)
+        elif suffix == ".xlsx":
+            yield from sheet_rows(path, sheet, is_header)
+        elif suffix == ".zip":
+            yield from _zipped_rows(path, is_header)
+        else:
+            with _COMPRESSED.get(path.suffix.lower(), lambda plain: plain.open("rb"))(path) as file:
+                yield from _text_rows(file, suffix, str(path), is_header)
+    except (OSError, EOFError, zlib.error, lzma.LZMAError, zipfile.BadZipFile) as error:
+        raise UserError(f"{path}: cannot read it ({getattr(error, 'strerror', None) or error}).") from None
+
+
+def _zipped_rows(path: Path, is_header: IsHeader) -> Rows:
+    with zipfile.ZipFile(path) as archive:
+        names = [name for name in archive.namelist() if not name.endswith("/") and not name.startswith("__MACOSX/")]
+        if len(names) != 1 or (suffix := PurePath(names[0]).suffix.lower()) not in _TEXT:
+            raise UserError(f"{path} holds {names[:10]}, not one text file. Unpack it, and name the folder.")
+        try:
+            file = archive.open(names[0])
+        except RuntimeError as error:  # a password, or a method of compression that Python lacks
+            raise UserError(f"{path}: cannot read it ({error}). Unpack it first.") from None
+        with file:
+            yield from _text_rows(file, suffix, str(path), is_header)
+
+
+def _text_rows(binary: Any, suffix: str, name: str, is_header: IsHeader) -> Rows:
+    is_table = suffix in (".csv", ".tsv")
+    with io.TextIOWrapper(binary, "utf-8-sig", "surrogateescape", newline="" if is_table else None) as file:
+        if is_table:
+            csv.field_size_limit(MAX_ROW_CHARS)
+            yield from delimited_rows(_lines(file, name), name, "\t" if suffix == ".tsv" else ",", is_header)
+        elif suffix == ".txt":
+            lines = enumerate(_lines(file, name), 1)
+            yield from ((f"{name}:{number}", {"text": text.rstrip("\n")}) for number, text in lines if text.strip())
+        else:
+            yield from _json_rows(file, name, is_header)
+
+
+def _lines(file: IO[str], name: str) -> Iterator[str]:
+    for number, text in enumerate(iter(lambda: file.readline(MAX_ROW_CHARS + 1), ""), 1):
+        if len(text) > MAX_ROW_CHARS:
+            raise UserError(f"{name}:{number}: this line has more than {MAX_ROW_CHARS:,} characters.")
+        yield _require_utf8(text, name, number)
 
 
 def _require_utf8(text: str, name: str, first_line: int) -> str:
@@ -56,7 +113,15 @@ def _require_utf8(text: str, name: str, first_line: int) -> str:
     return text
 
 
-def _json_rows(file: IO[str], name: str) -> Rows:
+def _json_rows(file: IO[str], name: str, is_header: IsHeader) -> Rows:
+    objects = _json_objects(file, name)
+    head = list(itertools.islice(objects, 2))
+    if len(head) == 1 and (inner := rows_within(head[0][1], name, is_header)) is not None:
+        return numbered(inner, name)
+    return itertools.chain(head, objects)
+
+
+def _json_objects(file: IO[str], name: str) -> Rows:
     """Objects one after another, as in JSONL, or in one array. Either way only a chunk is held in memory."""
     decode, skip = json.JSONDecoder().raw_decode, _BETWEEN_ROWS.match
     text, at, line, in_array, ended = "", 0, 1, False, False
@@ -91,91 +156,7 @@ def _json_problem(error: Exception, start: int, line: int, ended: bool) -> str:
     if not isinstance(error, json.JSONDecodeError):
         return f"cannot read this row ({error})."
     if not ended and (error.pos > len(error.doc) - 16 or error.msg.startswith("Unterminated")):
-        return f"this row has more than {MAX_ROW_CHARS:,} characters."
+        return f"this row has more than {MAX_ROW_CHARS:,} characters. If it holds many rows, save them as JSONL."
     line += error.doc.count("\n", start, error.pos)
     near = error.doc[max(start, error.pos - 20) : error.pos + 20]
     return f"this row is not valid JSON ({error.msg.removesuffix(' at')} on line {line}, near {near!r})."
-
-
-def _table_rows(file: IO[str], name: str, is_header: IsHeader) -> Rows:
-    """Every cell stays text."""
-    csv.field_size_limit(MAX_ROW_CHARS)
-    lines: Iterable[str] = (_require_utf8(text, name, number) for number, text in enumerate(file, 1))
-    head = list(itertools.islice(lines, _MAX_TITLE_LINES))
-    titles, delimiter = _find_header(head, "\t" if name.lower().endswith(".tsv") else ",", is_header)
-    spaced = f"{delimiter} " in "".join(head[titles : titles + 1])  # then that space is part of the delimiter
-    reader = csv.reader(
-        itertools.chain(head[titles:], lines), delimiter=delimiter, skipinitialspace=spaced, strict=True
-    )
-    header: list[str] = []
-    names: list[str] = []
-    line = titles + 1
-    watch_commas = delimiter == ";"  # as spreadsheets save where the comma is the decimal mark
-    try:
-        for cells in reader:
-            source, line = f"{name}:{line}", titles + reader.line_num + 1
-            if not "".join(cells).strip():
-                continue
-            if not header:
-                header = _column_names(cells, source)
-            elif (names := [cell.strip() for cell in cells]) != header:  # joined files repeat their header
-                if watch_commas and (number := next(filter(_DECIMAL_COMMA.fullmatch, names), None)):
-                    logger.warning(
-                        "%s: if %s is a decimal, write it with a point. Cells are not converted.", source, number
-                    )
-                    watch_commas = False
-                yield (last := source), _table_row(header, cells, names, source, delimiter)
-    except csv.Error as error:
-        raise UserError(
-            f'{name}:{line}: broken quoting ({error}). Put the whole cell in "quotes", and double each " inside it.'
-        ) from None
-    if names and names[0].lower().rstrip(":s") in ("total", "grand total") and "" in names:
-        raise UserError(f"{last}: the last row looks like a spreadsheet's total, not a prompt. Delete it.")
-
-
-def _find_header(head: list[str], usual: str, is_header: IsHeader) -> tuple[int, str]:
-    """How many title lines precede the header, and the delimiter under which it names a prompt column."""
-    for number, text in enumerate(head):
-        splits = {d: next(csv.reader([text], delimiter=d), []) for d in (usual, ",", ";", "\t", "|")}
-        for delimiter, cells in splits.items():
-            if is_header([cell.strip() for cell in cells]):
-                return number, delimiter
-        widest = max(splits, key=lambda d: len(splits[d]))
-        if sum(bool(cell.strip()) for cell in splits[widest]) > 1 and not text.startswith("#"):
-            return number, widest  # several cells, so no title: the caller will list these names in its error
-    return 0, usual
-
-
-def _column_names(cells: list[str], source: str) -> list[str]:
-    names = [cell.strip() for cell in cells]
-    if repeated := sorted({name for name in names if name and names.count(name) > 1}):
-        raise UserError(f"{source}: the header names {', '.join(map(repr, repeated))} twice. Rename one.")
-    return names
-
-
-def _table_row(header: list[str], cells: list[str], stripped: list[str], source: str, delimiter: str) -> Row:
-    width = len(header)
-    while not header[width - 1]:
-        width -= 1
-    if len(cells) < width or any(stripped[width:]):
-        raise UserError(
-            f"{source}: this row has {len(cells)} cells, but the header has {width}. "
-            f'Give every column a cell, and put a cell that contains {delimiter!r} in "quotes".'
-        )
-    return {name: cell for name, cell in zip(header, cells, strict=False) if name}
-
-
-def _parquet_rows(path: Path) -> Rows:
-    import pyarrow.parquet
-
-    try:
-        with pyarrow.parquet.ParquetFile(path, buffer_size=_CHUNK_CHARS, pre_buffer=False) as file:
-            rows = (row for batch in file.iter_batches(1024) for row in batch.to_pylist())
-            yield from numbered(rows, str(path))
-    except pyarrow.ArrowException as error:
-        raise UserError(f"{path}: not a readable Parquet file ({error}).") from None
-
-
-def numbered(rows: Iterable[Row], name: str) -> Rows:
-    """Sources for formats that have no lines."""
-    return ((f"{name} row {number}", row) for number, row in enumerate(rows, 1))

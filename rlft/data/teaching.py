@@ -16,6 +16,7 @@ from rlft.data.prompt import Prompt
 from rlft.data.prompts import PromptSet, Scan, select_rows
 from rlft.data.replies import filled_columns, read_reply
 from rlft.data.sources import TRAINING_SPLITS, Source
+from rlft.data.split import NO_PAST, Past
 from rlft.data.template import Template
 from rlft.errors import UserError
 
@@ -42,8 +43,8 @@ class _TeachingScan(Scan):
     def rows(self, source: Source, rng: np.random.Generator) -> Rows:
         for place, row in super().rows(source, rng):
             try:
-                if self.replies:
-                    self._answered(row)
+                if self.replies and len(self._answered(row).reply or ()) > 2:
+                    self.reply_ids(row)  # the template may have no place for its reasoning or tool calls
                 chat = self.teacher_chat(row)
                 fits = chat is None or self._fits(chat)
             except BadRow as error:
@@ -108,8 +109,10 @@ class TaughtPrompts(PromptSet):
 
 
 def load_taught_prompts(
-    data: DataArguments, tokenizer: Any, max_tokens: int, replies: Replies | None
+    data: DataArguments, tokenizer: Any, max_tokens: int, replies: Replies | None, past: Past = NO_PAST
 ) -> tuple[TaughtPrompts, TaughtPrompts | None]:
     """Like `load_prompts`. A row is dropped if either of its prompts has more than `max_tokens`."""
-    train, held_out = select_rows(data, partial(_TeachingScan, data, Template(data, tokenizer), max_tokens, replies))
+    train, held_out = select_rows(
+        data, partial(_TeachingScan, data, Template(data, tokenizer), max_tokens, replies), past
+    )
     return TaughtPrompts(*train), TaughtPrompts(*held_out) if held_out else None

@@ -92,7 +92,10 @@ def test_any_table_round_trips(rows, delimiter):
         ("a.csv", CSV + "Total,\n", "a.csv:5: the last row looks like a spreadsheet's total"),
         ("a.csv", "question,answer,answer\n", "a.csv:1: the header names 'answer' twice"),
         ("a.parquet", CSV, "not a readable Parquet file"),
-        ("a.xlsx", CSV, "Save it as one of .jsonl"),
+        ("a.xls", CSV, "Save it as one of .parquet"),
+        ("a.xlsx", CSV, "not a readable Excel workbook"),
+        ("a.arrow", CSV, "not a readable Arrow file"),
+        ("a.csv.gz", CSV, "a.csv.gz: cannot read it"),
     ],
     ids=lambda value: str(value)[:20],
 )

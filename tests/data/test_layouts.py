@@ -51,7 +51,7 @@ def test_each_layout_gives_its_prompt_its_gold_answer_and_all_its_columns(write,
         ({"messages": [{"role": "assistant", "content": "A"}]}, "the prompt in column 'messages' is empty"),
         ({"messages": [{"role": "usr", "content": "Q"}]}, "unknown role 'usr'"),
         ({"messages": ["Q"]}, "a message must look like"),
-        ({"messages": "[{'role': 'user'}]"}, "column 'messages' holds text that is not valid JSON"),
+        ({"messages": "[{'role': user}]"}, "column 'messages' holds text that is not valid JSON"),
         ({"prompt": {"text": "Q"}}, "expected text"),
         ({"prompt": "\ud83d"}, "the text has a broken character"),
         ({"prompt": "<image>Q", "images": ["cat.png"]}, "column 'images' holds images"),
@@ -83,14 +83,16 @@ def test_a_rows_system_prompt_wins_over_the_option(write, load):
 
 
 def test_template_variables_come_from_options_then_rows(write, load):
-    tokenizer = make_tokenizer("{{ enable_thinking }} {{ tone }} {{ tools[0].name if tools }}")
+    tokenizer = make_tokenizer(
+        "{{ messages[0].content }} {{ enable_thinking }} {{ tone }} {{ tools[0].name if tools }}"
+    )
     path = write([{"prompt": "Q"}, {"prompt": "Q", "chat_template_kwargs": {"tone": "b"}, "tools": '[{"name": "f"}]'}])
     prompts, _ = load(path, tokenizer=tokenizer, enable_thinking=False, chat_template_kwargs={"tone": "a"})
-    assert [tokenizer.decode(prompt.token_ids) for prompt in prompts] == ["False a ", "False b f"]
+    assert [tokenizer.decode(prompt.token_ids) for prompt in prompts] == ["Q False a ", "Q False b f"]
 
 
 def test_a_row_that_the_template_refuses_is_found_up_front(write, load):
-    tokenizer = make_tokenizer("{{ raise_exception('no system role') if messages[0].role == 'system' }}x")
+    tokenizer = make_tokenizer("{{ raise_exception('no system role') if messages[0].role == 'system' }}" + TEMPLATE)
     with pytest.raises(UserError, match=r":2: the model's chat template refuses .* no system role"):
         load(write([{"prompt": "Q"}, {"prompt": "Q", "system": "S"}]), tokenizer=tokenizer)
 
