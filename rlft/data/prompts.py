@@ -36,7 +36,7 @@ class _Spool:
 
     def __init__(self) -> None:
         self._file = tempfile.TemporaryFile()  # noqa: SIM115
-        weakref.finalize(self, self._file.close)
+        weakref.finalize(self, self._file.raw.close)  # without flushing, which fails again on a full disk
         self._ends = array("q", [0])
 
     def append(self, source: str, row: Row) -> int:
@@ -131,19 +131,22 @@ class Scan:
         self._wanted = set(recorded[~np.isin(recorded, self._keys)].tolist())
         for source in sources:
             if source.count and self._wanted:
-                self.usable(replace(source, count=None), rng)
+                self._copied(replace(source, count=None), rng)
         return Table(np.asarray(self._keys), pools, np.asarray(self._turn_rows), np.asarray(self._turn_keys))
 
     def _pool(self, source: Source, rng: np.random.Generator) -> Pool:
         lost_before = self.overlong + self.skipped
-        try:
-            rows = self.usable(source, rng)
-        except OSError as error:
-            raise RunError(f"Cannot copy {source.name} to {tempfile.gettempdir()} ({error}). Set TMPDIR.") from None
+        rows = self._copied(source, rng)
         if not len(rows):
             raise UserError(f"Dataset {source.name}: {self.why_empty()}")
         lost = self.overlong + self.skipped - lost_before
         return Pool(rows, self._ranks(len(rows), rng), source.count - lost if source.count else len(rows))
+
+    def _copied(self, source: Source, rng: np.random.Generator) -> np.ndarray:
+        try:
+            return self.usable(source, rng)
+        except OSError as error:
+            raise RunError(f"Cannot copy {source.name} to {tempfile.gettempdir()} ({error}). Set TMPDIR.") from None
 
     def _ranks(self, count: int, rng: np.random.Generator) -> np.ndarray:
         return rng.permutation(count) if self.data.dataset_shuffle else np.arange(count)

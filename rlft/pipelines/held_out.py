@@ -44,7 +44,7 @@ def replayed(data: DataArguments, model: ModelArguments, tokenizer: Any) -> Past
     if split := _recorded(folder):
         return Past(split, is_binding=True)
     if not data.split_dataset_ratio:
-        return NO_PAST
+        return _BY_POSITION
     if split := _drawn_again(folder, data, model, tokenizer):
         return Past(split, is_binding=True)
     raise UserError(f"{_unknown(folder)} Restore the data as it was, or give other rows as --val_dataset.")

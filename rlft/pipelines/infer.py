@@ -7,6 +7,7 @@ import sys
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager, nullcontext, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import IO, Any
 
@@ -46,9 +47,10 @@ def run(args: InferArguments) -> dict[str, float] | None:
     log_to_terminal()
     tokenizer = load_tokenizer(args.model)
     limit = room_for_prompt(context_length(load_config(args.model)), args.sampling, args.data)
-    with closing(Rewards(args, tokenizer, find_device())) as rewards:
+    place = read_json(folder_of(args.model) / MANIFEST) if args.load_data_args else {}  # in the run, which rewards see
+    with closing(Rewards(args, tokenizer, find_device(), place.get("steps_per_epoch"))) as rewards:
         if not args.is_chat:
-            return _score_dataset(args, tokenizer, rewards, limit)
+            return _score_dataset(args, tokenizer, rewards, limit, place)
         with _sampler(args, tokenizer, rewards) as sampler, suppress(KeyboardInterrupt):
             _chat(sampler, Template(args.data, tokenizer), limit, args.sampling.seed)
     return None
@@ -98,17 +100,18 @@ def _typed_lines() -> Iterator[str]:
                 yield line
 
 
-def _score_dataset(args: InferArguments, tokenizer: Any, rewards: Rewards, limit: int) -> dict[str, float]:
+def _score_dataset(
+    args: InferArguments, tokenizer: Any, rewards: Rewards, limit: int, place: dict[str, Any]
+) -> dict[str, float]:
     prompts, size = _prompts(args, tokenizer, limit), args.sampling.num_samples
     rewards.check(prompts)
-    # Rewards may depend on the step, and in half precision a reply depends a little on its batch.
-    run = read_json(folder_of(args.model) / MANIFEST) if args.load_data_args else {}
-    step = run.get("step", 0)
+    step = place.get("step", 0)
+    # In half precision a reply depends a little on its batch.
     replies = args.max_batch_size or (PROMPTS_PER_DRAW * size if args.load_data_args else _REPLIES_PER_DRAW)
     tally = _Tally(args, rewards.names)
     with ExitStack() as stack:
         turns = stack.enter_context(open_turns(args, prompts, limit))
-        sampler = stack.enter_context(_sampler(args, tokenizer, rewards, turns, run.get("total_steps", step or 1)))
+        sampler = stack.enter_context(_sampler(args, tokenizer, rewards, turns, place.get("total_steps", step or 1)))
         results = stack.enter_context(_create(args.result_path)) if args.result_path else None
         progress = stack.enter_context(tqdm(total=len(prompts), unit=" prompts", disable=None))
         for _, groups in draw_held_out(sampler, prompts, size, args.sampling.seed, step, max(1, replies // size)):
@@ -127,6 +130,8 @@ def _score_dataset(args: InferArguments, tokenizer: Any, rewards: Rewards, limit
 def _prompts(args: InferArguments, tokenizer: Any, limit: int) -> PromptSet:
     data = with_tools(args.data, args.turns.tools)
     past = replayed(data, args.model, tokenizer) if args.load_data_args else past_of(data, args.model, tokenizer, None)
+    if data.val_dataset and not data.columns:  # which may rename a column that only the training rows have
+        data = replace(data, dataset=())
     if data.val_dataset or data.split_dataset_ratio:
         whole, held_out = load_prompts(data, tokenizer, limit, past)
         return held_out or whole

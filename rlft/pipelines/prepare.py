@@ -72,7 +72,8 @@ def prepare(args: RLHFArguments) -> Iterator[Prepared]:
     if source:
         check_source(source, schedule, digest)
         check_unrecorded(args.data, source, past, digest)
-    with closing(Rewards(args, tokenizer, device)) as rewards, open_turns(args, prompts, limit) as turns:
+    rewards = Rewards(args, tokenizer, device, schedule.steps_per_epoch)
+    with closing(rewards), open_turns(args, prompts, limit) as turns:
         for part in filter(None, (prompts, held_out)):
             rewards.check(part)
         parts = limit, prompts, held_out, rewards, schedule, digest, source, has_teacher, turns

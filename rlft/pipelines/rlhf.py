@@ -102,7 +102,7 @@ def grpo_trainer(job: Prepared) -> Iterator[Trainer]:
         engine = stack.enter_context(closing(make_engine(args, model, job.tokenizer, max_length)))
         sampler, reporter = _sampler(job, engine, model, optimizer), Reporter(folder, job.schedule, world.is_main)
         experience = Experience(args, job.prompts, job.schedule, sampler, passes, reference_passes, teacher, reporter)
-        course = Course(job.digest, job.prompts.split, job.schedule.total_steps)
+        course = Course(job.digest, job.prompts.split, job.schedule)
         checkpoints = Checkpoints(folder, args, course, model, job.tokenizer, optimizer, reference)
         parts = sampler, experience, update, optimizer, reference, job.held_out, reporter, checkpoints
         trainer = Trainer(args, job.schedule, *parts)

@@ -88,7 +88,7 @@ def run(args: StageArguments) -> Result | None:
             model = world.together(lambda: _load(job))
         trainer = _trainer(job, model, folder)
         optimizer = StageOptimizer(trainer, world)
-        course = Course(job.digest, job.parts["train"].split, job.schedule.total_steps)
+        course = Course(job.digest, job.parts["train"].split, job.schedule)
         checkpoints = StageCheckpoints(folder, args, course, model, job.tokenizer, optimizer, dtype=job.dtype)
         stage = StageRun(trainer, Reporter(folder, job.schedule, world.is_main), checkpoints)
         if job.source:

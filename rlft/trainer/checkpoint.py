@@ -24,6 +24,7 @@ from rlft.model.weights import whole
 from rlft.trainer import outcome, run_folder
 from rlft.trainer.progress import Progress
 from rlft.trainer.reference import Reference
+from rlft.trainer.schedule import Schedule
 from rlft.trainer.tensor_files import Named, TensorReader, model_tensors, write_model, write_tensors
 from rlft.trainer.world import World
 
@@ -47,7 +48,7 @@ class Course:
 
     digest: str  # of the training rows, in their order
     split: Split
-    total_steps: int
+    schedule: Schedule
 
 
 @dataclass
@@ -115,7 +116,7 @@ class Checkpoints:
                 run_folder.rewind(self.folder, progress.step, progress.is_evaluated)
                 self._tidy(progress)
                 run_folder.write_json(self.folder / HELD_OUT, self.course.split.as_json())
-                if progress.step < self.course.total_steps or not (self.folder / ARGS).exists():
+                if progress.step < self.course.schedule.total_steps or not (self.folder / ARGS).exists():
                     run_folder.write_args(self.folder, self.args)
             except OSError as error:
                 raise RunError(f"Cannot write to {self.folder}: {error}") from error
@@ -148,7 +149,7 @@ class Checkpoints:
                     (draft / STATE).mkdir()
                     _write_state(draft / STATE, progress, state)
                 facts = {"step": progress.step, "batch": self.args.step_shape, "prompts": self.course.digest}
-                facts["total_steps"] = self.course.total_steps
+                facts |= {name: getattr(self.course.schedule, name) for name in ("total_steps", "steps_per_epoch")}
                 run_folder.write_manifest(draft, format_version=FORMAT_VERSION, **facts)
         elif state is not None:  # a run with --save_only_model stops at a step that it has just saved
             with run_folder.published(path / STATE, run_folder.draft_of(path)) as draft:
@@ -163,7 +164,7 @@ class Checkpoints:
         limit, kept = self.args.checkpoint.save_total_limit, [earlier_best.step] if earlier_best else []
         run_folder.tidy(self.folder, outcome.merits(compared), limit, kept)
         best = outcome.best_of(self.folder, compared)
-        is_news = best and best.step == progress.step < self.course.total_steps  # at the end the summary says it
+        is_news = best and best.step == progress.step < self.course.schedule.total_steps  # or the summary says it
         if best and is_news and (setback := outcome.setback(compared[0], best)):
             logger.warning("%s", setback)
 

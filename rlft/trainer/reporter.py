@@ -4,9 +4,11 @@ import json
 import logging
 import math
 import os
+import threading
 from collections import defaultdict, deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 from statistics import fmean
 from time import perf_counter
@@ -15,6 +17,7 @@ from typing import Any, Self
 from tqdm import tqdm
 from tqdm.contrib.logging import logging_redirect_tqdm
 
+from rlft.model.overrides import overridden
 from rlft.trainer.dashboards import Dashboard, open_dashboards
 from rlft.trainer.health import Health
 from rlft.trainer.run_folder import describe
@@ -50,9 +53,12 @@ class Reporter:
     def __enter__(self) -> Self:
         args = self.schedule.args
         if self.is_main:
-            self._dashboards = open_dashboards(
-                args.output, self.folder, describe(args), self._closing, self._first_step
-            )
+            hook = partial(self._on_thread_error, threading.excepthook)
+            self._closing.enter_context(overridden([(threading, "excepthook", hook)]))
+            with self._dispensable():
+                self._dashboards = open_dashboards(
+                    args.output, self.folder, describe(args), self._closing, self._first_step
+                )
         # disable=None hides the bar in a log file, which gets a line per logging step instead.
         hidden, total = None if self.is_main else True, self.schedule.total_steps
         bar = tqdm(total=total, initial=self._first_step, unit="step", dynamic_ncols=True, disable=hidden)
@@ -107,6 +113,14 @@ class Reporter:
             except OSError:
                 os.truncate(path, size)  # half a line would spoil the next one
                 raise
+
+    def _on_thread_error(self, default: Callable[[Any], object], failure: Any) -> None:
+        """TensorBoard writes on a thread of its own, whose death would print a traceback."""
+        if isinstance(failure.exc_value, OSError) and type(failure.thread).__module__.startswith("tensorboard"):
+            with self._dispensable():
+                raise failure.exc_value
+        else:
+            default(failure)
 
     @contextmanager
     def _dispensable(self) -> Iterator[None]:

@@ -2,6 +2,7 @@
 
 import logging
 import math
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -136,6 +137,15 @@ class StageRun(TrainerCallback):
             state = TrainerState(global_step=self.step, train_batch_size=self.trainer.args.train_batch_size)
             state.compute_steps(self.trainer.args, self.schedule.total_steps)
             self.trainer._load_from_checkpoint = lambda _: None
-            with TemporaryDirectory() as folder:
-                state.save_to_json(Path(folder, TRAINER_STATE_NAME))
+            with ExitStack() as stack:
+                folder = self.world.together(lambda: _saved_aside(state, stack))
                 self.trainer.train(resume_from_checkpoint=folder)
+
+
+def _saved_aside(state: TrainerState, stack: ExitStack) -> str:
+    try:
+        folder = stack.enter_context(TemporaryDirectory())
+        state.save_to_json(str(Path(folder, TRAINER_STATE_NAME)))
+    except OSError as error:
+        raise RunError(f"Cannot write a temporary file ({error}). Set TMPDIR.") from None
+    return folder

@@ -91,7 +91,7 @@ def test_infer_and_grpo_after_sft_with_an_overlong_reply_keep_its_rows(model_dir
 
 
 def test_the_sample_is_a_reply_that_changed_also_after_a_resume(model_dir, tmp_path, capsys):
-    job = options(model_dir, tmp_path, split_dataset_ratio=0.5, learning_rate=0.002, save_steps=1, **AUTO)
+    job = options(model_dir, tmp_path, split_dataset_ratio=0.5, learning_rate=0.001, seed=2, save_steps=1, **AUTO)
     rlft.rlhf(**job)
     first, middle, last = (result := rlft.rlhf(**job | dict(max_steps=2))).evaluations
     assert first.reply == last.reply and first.replies != last.replies and not middle.replies

@@ -1,5 +1,6 @@
 """Nothing that a run has written is lost, overwritten or trusted when it is damaged."""
 
+import gc
 import os
 import resource
 import shutil
@@ -145,3 +146,17 @@ def files_of_at_most(size):
         yield
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+
+
+@pytest.mark.filterwarnings("error::pytest.PytestUnhandledThreadExceptionWarning")
+@pytest.mark.filterwarnings("error::pytest.PytestUnraisableExceptionWarning")
+@pytest.mark.parametrize(
+    ("size", "message"), [(500, "Cannot copy .* Set TMPDIR"), (3000, "Cannot save .*checkpoint-20")]
+)
+def test_a_failed_write_in_sft_is_one_plain_error(model_dir, tmp_path, capsys, size, message):
+    job = dict(model=model_dir, dataset=write(tmp_path / "rows.jsonl", ROWS), output_dir=tmp_path / "run")
+    with files_of_at_most(size):
+        with pytest.raises(RunError, match=message):
+            rlft.sft(**job, max_steps=20, logging_steps=1, gradient_accumulation_steps=1)
+        gc.collect()
+    assert "Traceback" not in capsys.readouterr().err

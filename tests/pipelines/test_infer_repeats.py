@@ -24,7 +24,7 @@ def noise(text):
 
 class Late(ORM):
     def __call__(self, completions, trainer_state, **_):
-        return [noise(text) + trainer_state.global_step / trainer_state.max_steps for text in completions]
+        return [noise(text) + trainer_state.epoch / trainer_state.max_steps for text in completions]
 
 
 class Again(MultiTurnScheduler):
