@@ -7,7 +7,7 @@ from ipaddress import ip_address
 from pathlib import Path
 from typing import Any, Literal
 
-from rlft.arguments.checkpoint import PROMPTING, recover
+from rlft.arguments.checkpoint import PROMPTING, QUANTISATION, recover
 from rlft.arguments.data import TemplateArguments
 from rlft.arguments.engine import API_KEY_VARIABLE, DEFAULT_HOST, DEFAULT_PORT, BackendArguments, key_problems
 from rlft.arguments.fields import Group, option
@@ -25,6 +25,17 @@ class DeployArguments(Group):
     served_model_name: str | None = option(None, "The name that clients ask for. Default: the last part of --model.")
     ssl_keyfile: str | None = option(None, "Private key for HTTPS.")
     ssl_certfile: str | None = option(None, "Certificate for HTTPS.")
+    tool_call_parser: str | None = option(
+        None,
+        "The engine's parser for tool calls, such as hermes. Default: the one that fits the chat template.",
+        aliases=("vllm_tool_call_parser",),
+    )
+    vllm_reasoning_parser: str | None = option(
+        None,
+        "vLLM's parser that gives reasoning apart from the reply, such as qwen3.",
+        aliases=("reasoning_parser",),
+        only_if={"infer_backend": ("vllm",)},
+    )
 
     model: ModelArguments
     template: TemplateArguments
@@ -32,7 +43,8 @@ class DeployArguments(Group):
 
     @classmethod
     def recovered(cls, written: dict[str, Any]) -> dict[str, Any]:
-        return recover(written, [name for name in PROMPTING if name != "stop_words"])
+        options = recover(written, [name for name in PROMPTING if name != "stop_words"])
+        return recover(options, QUANTISATION) if options.get("adapters") else options  # to merge into what was trained
 
     @property
     def key(self) -> str | None:
@@ -41,6 +53,11 @@ class DeployArguments(Group):
     @property
     def name(self) -> str:
         return self.served_model_name or Path(self.model.model).name or self.model.model
+
+    @property
+    def given_tool_parser(self) -> str | None:
+        extra = (self.infer_backend == "vllm" and self.backend.vllm_engine_kwargs) or {}
+        return extra.get("tool_call_parser") or extra.get("tool-call-parser") or self.tool_call_parser
 
     def problems(self) -> Iterator[str]:
         yield from key_problems("--api_key", self.key)
@@ -52,7 +69,7 @@ class DeployArguments(Group):
         files = [self.ssl_keyfile, self.ssl_certfile]
         if any(files) and not all(file and Path(file).is_file() for file in files):
             yield "HTTPS needs both --ssl_keyfile and --ssl_certfile, as files that exist."
-        if self.model.quant_method:
+        if self.model.quant_method and not self.model.adapters:
             yield "A server does not take --quant_method. Give vLLM's own `quantization` in --vllm_engine_kwargs."
         if self.infer_backend == "lmdeploy":
             yield from self._lmdeploy_problems()

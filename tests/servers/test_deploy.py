@@ -1,9 +1,12 @@
 """`rlft deploy` with real vLLM."""
 
+import json
+import re
 import signal
 import time
 from contextlib import closing
 from dataclasses import replace
+from functools import partial
 
 import psutil
 import pytest
@@ -12,12 +15,13 @@ from transformers import AutoModelForCausalLM
 
 import rlft
 from rlft.errors import RunError
-from rlft.model.lora import attach_adapter
+from rlft.model.adapters import attach_adapter
 from rlft.rewards.runners import in_background
+from rlft.rollout.server.tools import CALL, CHAT, TOOLS
 from tests.distributed.processes import wait_for
 from tests.servers.helpers import ROUNDING, SAMPLING, Deployment, gap, requests, update
 from tests.servers.remote import KEY, RemoteContract, join, send
-from tests.tiny import make_tokenizer
+from tests.tiny import END, EOS, make_tokenizer
 from tests.trainer.runs import checksum, options, read_log
 
 pytestmark = pytest.mark.vllm
@@ -61,6 +65,39 @@ class TestContract(RemoteContract):
             (choice,) = send(server, "POST", "/v1/completions", json=body).json()["choices"]
             assert choice["logprobs"]["token_logprobs"] == pytest.approx([expected], abs=1e-4)
         assert rollout.result() < ROUNDING
+
+    def test_a_chat_with_tools_gets_the_call_that_the_model_was_taught(self, pair, server):
+        from openai import OpenAI
+
+        model, engine = pair
+        chat = {"model": "llama", "messages": CHAT[:1], "tools": TOOLS}
+        prompt = send(server, "POST", "/tokenize", json=chat).json()["tokens"]
+        assert json.dumps(TOOLS[0]) in make_tokenizer().decode(prompt)
+        reply = make_tokenizer().encode(f"<tool_call>\n{json.dumps(CALL['function'])}\n</tool_call></s>")
+        optimizer = torch.optim.Adam(model.parameters(), 2e-3)
+        for _ in range(40):
+            model(torch.tensor([prompt + reply]), labels=torch.tensor([[-100] * len(prompt) + reply])).loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        engine.sync_weights()
+
+        ask = partial(OpenAI(base_url=f"{server.url}/v1", api_key=KEY).chat.completions.create, temperature=0)
+        (choice,) = ask(**chat, max_tokens=99).choices
+        (call,) = choice.message.tool_calls
+        assert (choice.finish_reason, call.function.name, call.function.arguments) == (
+            "tool_calls",
+            "probe",
+            '{"x": 1}',
+        )
+        deltas = [part.choices[0].delta for part in ask(**chat, max_tokens=99, stream=True)]
+        assert "".join(call.function.arguments or "" for each in deltas for call in each.tool_calls or ()) == '{"x": 1}'
+        chat["messages"] = [CHAT[0], choice.message, {"role": "tool", "tool_call_id": call.id, "content": "1729"}]
+        assert ask(**chat, max_tokens=1).usage.prompt_tokens > len(prompt) + len(reply)
+
+    def test_a_refusal_names_no_flag_that_rlft_lacks(self, server):
+        body = {"model": "llama", "messages": CHAT[:1], "chat_template": "x"}
+        message = send(server, "POST", "/v1/chat/completions", json=body).json()["error"]["message"]
+        assert "trust_request_chat_template" in message and re.findall(r"--[\w-]+", message) == ["--vllm_engine_kwargs"]
 
     def test_an_adapter_of_too_high_a_rank_is_merged(self, model_dir, server):
         model, engine = join(model_dir, server, tuner_type="lora", lora_rank=32)
@@ -122,6 +159,8 @@ def test_kill_restart_and_chat_with_a_trained_adapter(model_dir, server, tmp_pat
         rollout.result()
     assert_gone(children)
 
+    ends = run / "last" / "generation_config.json"
+    ends.write_text(json.dumps({"eos_token_id": [EOS, END]}))
     with closing(Deployment(tmp_path / "log", "--adapters", run, port=server.port)) as successor:
         client = OpenAI(base_url=f"{successor.wait().url}/v1", api_key="none")
         question = [{"role": "user", "content": "hi"}]
@@ -134,6 +173,8 @@ def test_kill_restart_and_chat_with_a_trained_adapter(model_dir, server, tmp_pat
         before = base(ids).logits[0, -1].log_softmax(-1).max().item()
         after = attach_adapter(base, str(run / "last"))(ids).logits[0, -1].log_softmax(-1).max().item()
         assert reply.choices[0].logprobs.content[0].logprob == pytest.approx(after, abs=1e-4) != before
+        ended = client.chat.completions.create(model="llama", messages=question, max_tokens=5, logit_bias={END: 100})
+        assert (ended.choices[0].finish_reason, ended.usage.completion_tokens) == ("stop", 1)
 
         engine.servers[0].timeout = 60
         assert gap(model, engine) < ROUNDING  # the trainer sends its weights again by itself

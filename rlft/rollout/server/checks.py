@@ -5,10 +5,11 @@ import re
 from functools import cached_property
 
 from torch import nn
-from transformers import AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
-from transformers.core_model_loading import revert_weight_conversion
+from transformers import PreTrainedConfig, PreTrainedModel
 
 from rlft.arguments.model import ModelArguments
+from rlft.model.origin import class_as_shipped, record_origin
+from rlft.model.transformers_private import as_stored
 from rlft.rollout.server.protocol import DTYPES, Layout, Rollout, Slot
 
 MAX_COMPLETIONS, MAX_STOPS = 65_536, 4096
@@ -17,13 +18,16 @@ FACTOR = re.compile(r"base_model\.model\.(.+)\.lora_[AB]\.weight")
 
 class ServedModel:
     def __init__(self, args: ModelArguments, config: PreTrainedConfig) -> None:
-        self.name, self.config = args.model, config
+        self.name, self.config, self._args = args.model, config, args
         self._source = {"revision": args.model_revision, "trust_remote_code": args.trust_remote_code}
 
     @cached_property
     def _skeleton(self) -> PreTrainedModel:
         """The model as a trainer loads it, without its weights."""
-        return AutoModelForCausalLM.from_pretrained(self.name, device_map="meta", use_kernels=False, **self._source)
+        kind = class_as_shipped(self.config)
+        model = kind.from_pretrained(self.name, device_map="meta", use_kernels=False, **self._source)
+        record_origin(model, self._args, self.config, ())
+        return model
 
     def check_layout(self, layout: Layout, max_lora_rank: int) -> None:
         given = {slot.name: slot.shape for slot in layout.slots}
@@ -63,7 +67,7 @@ class ServedModel:
         untied = {
             name: tensor for name, tensor in model.state_dict().items() if name not in model.all_tied_weights_keys
         }
-        return {name: tuple(tensor.shape) for name, tensor in revert_weight_conversion(model, untied).items()}
+        return {name: tuple(tensor.shape) for name, tensor in as_stored(model, untied).items()}
 
     def _adapter_shapes(self, slots: tuple[Slot, ...], max_rank: int) -> dict[str, tuple[int, ...]]:
         """Both factors of each linear layer that the update names."""

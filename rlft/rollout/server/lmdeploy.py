@@ -14,16 +14,18 @@ from lmdeploy.messages import GenerationConfig, PytorchEngineConfig, ResponseTyp
 from lmdeploy.pytorch.weight_loader.model_weight_loader import ModelWeightLoader, process_weights_after_loading
 from lmdeploy.serve.core import AsyncEngine
 from lmdeploy.serve.openai import api_server
+from lmdeploy.serve.parsers import validate_parser_names
 from lmdeploy.utils import get_logger
 from transformers import AutoConfig, AutoTokenizer
 
-from rlft.arguments.checkpoint import serving_template
 from rlft.arguments.deploy import DeployArguments
 from rlft.errors import RunError, UserError
 from rlft.rollout.engine import Completion, Request, Sampling
 from rlft.rollout.server.protocol import Handle
 from rlft.rollout.server.routes import Server, announce
 from rlft.rollout.server.staging import Staging
+from rlft.rollout.server.tools import template_and_parser
+from rlft.rollout.server.wording import Reworded
 
 STALL_SECONDS = 60
 
@@ -34,17 +36,23 @@ def serve(args: DeployArguments) -> None:
     source = {"revision": args.model.model_revision, "trust_remote_code": args.model.trust_remote_code}
     try:
         config = AutoConfig.from_pretrained(args.model.model, **source)
-        tokenizer = AutoTokenizer.from_pretrained(args.model.model, **source)
+        tokenizer = AutoTokenizer.from_pretrained(args.model.model, mistral_format=False, **source)
     except (OSError, ValueError) as error:
         raise UserError(f"Cannot load --model {args.model.model}: {error}") from error
+    template, parser = template_and_parser(args, tokenizer)
+    try:
+        validate_parser_names(None, parser)
+    except ValueError as error:
+        raise UserError(f"--tool_call_parser: {error}") from error
     get_logger("lmdeploy").setLevel("WARNING")  # below that it logs every request
     try:
         engine = _start_engine(args)
     except Exception as error:
         raise RunError(f"LMDeploy failed to start: {type(error).__name__}: {error}") from error
-    tokenizer.chat_template = serving_template(tokenizer, args.template)
+    tokenizer.chat_template = template
     backend = LmdeployBackend(engine, config.get_text_config().vocab_size)
-    server = Server(args, config, backend, _openai_app(args, engine, tokenizer))
+    app = Reworded(_openai_app(args, engine, tokenizer, parser), "lmdeploy", parses_tools=bool(parser))
+    server = Server(args, config, backend, app)
     announce(args)
     tls: dict[str, Any] = {"ssl_keyfile": args.ssl_keyfile, "ssl_certfile": args.ssl_certfile}
     uvicorn.run(server, host=args.host, port=args.port, access_log=False, timeout_graceful_shutdown=5, **tls)
@@ -64,7 +72,7 @@ def _start_engine(args: DeployArguments) -> AsyncEngine:
     return AsyncEngine(args.model.model, args.name, "pytorch", config, trust_remote_code=args.model.trust_remote_code)
 
 
-def _openai_app(args: DeployArguments, engine: AsyncEngine, tokenizer: Any) -> FastAPI:
+def _openai_app(args: DeployArguments, engine: AsyncEngine, tokenizer: Any, tool_parser: str | None) -> FastAPI:
     def render(messages: str | list[dict], **variables: Any) -> str:
         chat = [{"role": "user", "content": messages}] if isinstance(messages, str) else messages
         given = {name: value for name, value in variables.items() if value is not None}
@@ -76,7 +84,7 @@ def _openai_app(args: DeployArguments, engine: AsyncEngine, tokenizer: Any) -> F
     context.default_gen_config = api_server.resolve_default_gen_config(
         "auto", args.model.model, args.model.trust_remote_code
     )
-    api_server.set_parsers(context)
+    api_server.set_parsers(context, tool_parser_name=tool_parser)
     app = FastAPI(lifespan=api_server.create_lifespan_handler(engine.backend_config, engine, context))
     app.include_router(api_server.create_openai_router(context))
     app.include_router(api_server.create_responses_router(context))

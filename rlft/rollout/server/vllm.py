@@ -12,16 +12,19 @@ from uuid import uuid4
 import torch
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from rlft.arguments.checkpoint import serving_template
 from rlft.arguments.deploy import DeployArguments
 from rlft.arguments.model import ModelArguments
+from rlft.arguments.parsing import notice
 from rlft.errors import RunError, UserError
-from rlft.model.loading import choose_dtype, load_config, load_model, load_tokenizer
+from rlft.model.loading import choose_dtype, load_config, load_model, load_tokenizer, stop_token_ids, tokenizer_source
+from rlft.model.quantised import stored_quantisation
 from rlft.model.weights import breaks_tie, policy_weights
 from rlft.rollout.engine import Completion, Request, Sampling
 from rlft.rollout.server.protocol import Handle
 from rlft.rollout.server.routes import Server, announce
 from rlft.rollout.server.staging import Staging, layout_of
+from rlft.rollout.server.tools import template_and_parser
+from rlft.rollout.server.wording import Reworded, reworded
 from rlft.rollout.vllm import settings
 
 
@@ -30,15 +33,26 @@ def serve(args: DeployArguments) -> None:
     os.environ["VLLM_USE_RUST_FRONTEND"] = "0"  # it would bypass the middleware
     os.environ[settings.SERVER_PID] = str(os.getpid())
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    dtype = str(choose_dtype(args.model, load_config(args.model), device)).removeprefix("torch.")
+    config = load_config(args.model)
+    if args.model.adapters and stored_quantisation(config):
+        raise UserError("vLLM cannot merge an adapter into a model that is stored quantised. Serve its `rlft export`.")
+    dtype = str(choose_dtype(args.model, config, device)).removeprefix("torch.")
+    tokenizer = load_tokenizer(args.model)
+    template, parser = template_and_parser(args, tokenizer)
+    parser = parser and _usable_parser(args, parser, tokenizer)
     options = settings.engine_options(
         args.backend,
         args.backend.vllm_max_lora_rank if args.backend.vllm_enable_lora else 0,
         revision=args.model.model_revision,
         trust_remote_code=args.model.trust_remote_code,
         dtype="auto" if device.type == "cuda" and not args.model.torch_dtype else dtype,
+        tokenizer=tokenizer_source(args.model),
+        tokenizer_mode="hf",  # vLLM's own modes ignore the chat template
         served_model_name=args.name,
-        chat_template=serving_template(load_tokenizer(args.model), args.template),
+        chat_template=template,
+        tool_call_parser=parser,
+        enable_auto_tool_choice=bool(parser),
+        reasoning_parser=args.vllm_reasoning_parser,
         disable_uvicorn_access_log=True,
     )
     options |= {
@@ -50,6 +64,7 @@ def serve(args: DeployArguments) -> None:
         "api_server_count": 1,  # one process decides whose turn it is
     }
     Middleware.args, Middleware.merged = args, _merged(args.model, dtype) if args.model.adapters else None
+    Middleware.parses_tools, Middleware.stop_ids = bool(parser), stop_token_ids(args.model, tokenizer)
 
     from vllm.entrypoints.cli.main import main
 
@@ -57,7 +72,22 @@ def serve(args: DeployArguments) -> None:
     try:
         main()
     except Exception as error:
-        raise RunError(f"vLLM failed: {type(error).__name__}: {error}") from error
+        raise RunError(f"vLLM failed: {type(error).__name__}: {reworded(str(error), 'vllm')}") from error
+
+
+def _usable_parser(args: DeployArguments, name: str, tokenizer: Any) -> str | None:
+    """One that rlft chose must not keep a model from being served: it may be too new, or need tokens of its own."""
+    from vllm.tool_parsers import ToolParserManager
+
+    if not args.given_tool_parser:
+        try:
+            ToolParserManager.get_tool_parser(name)(tokenizer)
+        except Exception as error:
+            notice(f"Chats with tools need a --tool_call_parser. vLLM's {name} fails on this model: {error}")
+            return None
+    elif name not in (known := ToolParserManager.list_registered()) and not args.backend.vllm_engine_kwargs:
+        raise UserError(f"vLLM has no --tool_call_parser {name}. It has: {', '.join(known)}.")  # a plugin may add more
+    return name
 
 
 class Middleware:
@@ -65,9 +95,11 @@ class Middleware:
 
     args: DeployArguments
     merged: Staging | None
+    parses_tools: bool
+    stop_ids: tuple[int, ...]
 
     def __init__(self, app: ASGIApp) -> None:
-        self.app = app
+        self.app = Reworded(app, "vllm", self.parses_tools)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan":
@@ -79,6 +111,7 @@ class Middleware:
 
     async def _start(self, engine: Any) -> Server:
         backend = VllmBackend(engine)
+        engine.input_processor.generation_config_fields["eos_token_id"] = list(self.stop_ids)  # no option sets these
         if self.merged:
             await backend.attach(self.merged.handle)
             await backend.load()

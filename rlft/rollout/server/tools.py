@@ -1,0 +1,89 @@
+"""Serve chats with `tools`: a template that shows them to the model, and the parser that reads its calls."""
+
+import copy
+from typing import Any, NamedTuple
+
+from jinja2 import TemplateError
+
+from rlft.arguments.checkpoint import serving_template
+from rlft.arguments.deploy import DeployArguments
+
+
+class Markup(NamedTuple):
+    """One way to write a call, and each engine's parser for it."""
+
+    marker: str  # in a rendered chat with a call of `probe`
+    vllm: str
+    lmdeploy: str | None = None
+
+
+MARKUPS = (
+    Markup("<seed:tool_call>", "seed_oss"),
+    Markup("<function=probe>", "qwen3_coder", "qwen3coder"),
+    Markup("</arg_key>", "glm47", "glm47"),
+    Markup('<tool_call>\n{"name"', "hermes", "qwen3"),
+    Markup('{"name": "probe", "parameters": {"x"', "llama3_json", "llama3"),
+    Markup("[TOOL_CALLS]", "mistral"),
+    Markup("<|tool_call>call:", "gemma4"),
+    Markup("<start_function_call>", "functiongemma"),
+    Markup("to=functions.probe", "openai"),
+    Markup("<|tool_call_start|>", "lfm2"),
+    Markup("<|tool_list_start|>", "lfm2"),
+    Markup("<function_calls>probe(", "olmo3"),
+    Markup("<|tool_calls_section_begin|>", "kimi_k2", "kimi_k2"),
+    Markup("<minimax:tool_call>", "minimax_m2"),
+    Markup('<function name="probe">', "minicpm5"),
+    Markup("<｜DSML｜ calls>", "deepseek_v41"),
+    Markup("<|content_invoke_tool_json|>", "inkling"),
+    Markup("<atem:function_calls>", "muse_glimmer"),
+)
+
+_PARAMETERS = {"type": "object", "properties": {"x": {"type": "integer", "description": "Any."}}, "required": ["x"]}
+TOOLS = [{"type": "function", "function": {"name": "probe", "description": "Tests.", "parameters": _PARAMETERS}}]
+CALL = {"id": "123456789", "type": "function", "function": {"name": "probe", "arguments": {"x": 1}}}
+CHAT = [{"role": "user", "content": "Go."}, {"role": "assistant", "content": "", "tool_calls": [CALL]}]
+
+# Goes ahead of a template that knows no tools, and writes them, the calls and their results into plain messages.
+# The description opens the first message, since some templates take no system prompt.
+_IN_PLAIN_MESSAGES = r"""
+{%- if tools -%}
+  {%- set plain = namespace(messages=[], text='') -%}
+  {%- set plain.text = 'You can call these functions:\n' ~ tools | map('tojson') | join('\n')
+      ~ '\n\nWrite each call like this:\n<tool_call>\n{"name": NAME, "arguments": OBJECT}\n</tool_call>\n\n' -%}
+  {%- for turn in messages -%}
+    {%- set text = turn.content if turn.content is string else (turn.content or []) | map(attribute='text') | join -%}
+    {%- set text = '<tool_response>\n' ~ text ~ '\n</tool_response>\n' if turn.role == 'tool' else text -%}
+    {%- set plain.text = plain.text ~ text -%}
+    {%- for call in (turn.tool_calls or []) | map(attribute='function') -%}
+      {%- set written = {'name': call.name, 'arguments': call.arguments} | tojson -%}
+      {%- set plain.text = plain.text ~ '<tool_call>\n' ~ written ~ '\n</tool_call>' -%}
+    {%- endfor -%}
+    {%- if turn.role != 'tool' or loop.last or loop.nextitem.role != 'tool' -%}
+      {%- set role = 'user' if turn.role == 'tool' else turn.role -%}
+      {%- set plain.messages = plain.messages + [{'role': role, 'content': plain.text}] -%}
+      {%- set plain.text = '' -%}
+    {%- endif -%}
+  {%- endfor -%}
+  {%- set messages = plain.messages -%}
+{%- endif -%}
+{{ '' }}"""
+
+
+def template_and_parser(args: DeployArguments, tokenizer: Any) -> tuple[str, str | None]:
+    """The chat template to serve, and the name of the engine's parser for its calls, if there is one."""
+    template = serving_template(tokenizer, args.template)
+    if args.given_tool_parser:
+        return template, args.given_tool_parser
+    if tokenizer.chat_template and "probe" not in _rendered(tokenizer, template, CHAT[:1]):
+        taught = copy.copy(tokenizer)
+        taught.chat_template = _IN_PLAIN_MESSAGES + tokenizer.get_chat_template()
+        template = serving_template(taught, args.template)
+    text = _rendered(tokenizer, template, CHAT)
+    return template, next((getattr(each, args.infer_backend) for each in MARKUPS if each.marker in text), None)
+
+
+def _rendered(tokenizer: Any, template: str, chat: list) -> str:
+    try:
+        return tokenizer.apply_chat_template(chat, TOOLS, chat_template=template, tokenize=False)
+    except (TemplateError, TypeError):  # chats without tools may still work
+        return ""
