@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -21,6 +22,7 @@ PACKED_ATTENTION = "rlft_packed"
 PACKABLE = frozenset(
     {"llama", "mistral", "mixtral", "qwen2", "qwen3", "qwen3_moe", "gemma3_text", "granite", "phi", "phi3", "smollm3"}
 )
+MASK_ROWS = 512  # queries that attend at once where that needs a mask, which thus grows only with the keys
 # torch 2.11 takes grouped heads without being told, and has no such parameter.
 _GROUPED_HEADS: dict[str, Any] = (
     {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn).parameters else {}
@@ -79,27 +81,40 @@ def _flash(query: Tensor, key: Tensor, value: Tensor, segments: Segments, scale:
 def _segment_by_segment(
     query: Tensor, key: Tensor, value: Tensor, segments: Segments, scale: float, window: int | None
 ) -> Tensor:
-    if window not in segments.masks:
-        shapes = zip(segments.lengths, segments.key_lengths, strict=True)
-        segments.masks[window] = [_causal_mask(queries, keys, window, query) for queries, keys in shapes]
     key, value = (states.index_select(0, segments.key_index) for states in (key, value))
     if query.is_cuda:  # the only CUDA kernel that takes a mask without storing all scores needs equal head counts
         key, value = (states.repeat_interleave(query.shape[1] // states.shape[1], 1) for states in (key, value))
     queries = query.transpose(0, 1)[None].split(segments.lengths, 2)
     keys, values = (states.transpose(0, 1)[None].split(segments.key_lengths, 2) for states in (key, value))
-    outputs = [
-        scaled_dot_product_attention(*inputs, scale=scale, enable_gqa=not query.is_cuda)
-        for inputs in zip(queries, keys, values, segments.masks[window], strict=True)
-    ]
+    attention = partial(scaled_dot_product_attention, scale=scale, enable_gqa=not query.is_cuda)
+    outputs = []
+    for own_query, own_key, own_value in zip(queries, keys, values, strict=True):
+        length, end = own_key.shape[2], own_key.shape[2] - own_query.shape[2]
+        if not end and length <= (window or length):
+            outputs.append(attention(own_query, own_key, own_value, is_causal=True))
+            continue
+        for block in own_query.split(MASK_ROWS, 2):
+            start, end = max(0, end + 1 - (window or length)), end + block.shape[2]
+            mask = _mask(segments, block.shape[2], end - start, window, query)
+            outputs.append(attention(block, own_key[:, :, start:end], own_value[:, :, start:end], mask))
     return torch.cat(outputs, 2).squeeze(0).transpose(0, 1)
 
 
-def _causal_mask(queries: int, keys: int, window: int | None, like: Tensor) -> Tensor:
-    """Additive, because SDPA would turn a boolean mask into a new additive one for every layer to keep."""
-    visible = torch.ones(queries, keys, dtype=torch.bool, device=like.device).tril(keys - queries)
-    if window:
-        visible = visible.triu(keys - queries - window + 1)
-    return like.new_zeros(queries, keys).masked_fill_(~visible, -torch.inf)
+def _mask(segments: Segments, queries: int, keys: int, window: int | None, like: Tensor) -> Tensor:
+    """For queries that are the last of their keys. Each is a corner of the largest, which alone a pass keeps.
+
+    It is additive, because SDPA would turn a boolean mask into a new additive one for every layer to keep.
+    """
+    shape = min(MASK_ROWS, max(segments.lengths)), max(segments.key_lengths)
+    if like.is_cuda:  # whose kernel cannot read a corner, which is not aligned
+        shape = queries, keys
+    if (shape, window) not in segments.masks:
+        rows, columns = shape
+        visible = torch.ones(shape, dtype=torch.bool, device=like.device).tril_(columns - rows)
+        if window:
+            visible.triu_(columns - rows - window + 1)
+        segments.masks[shape, window] = like.new_full(shape, -torch.inf).masked_fill_(visible, 0)
+    return segments.masks[shape, window][-queries:, -keys:]
 
 
 AttentionInterface.register(PACKED_ATTENTION, packed_attention)

@@ -20,9 +20,10 @@ def decoder_layers(model: PreTrainedModel) -> list[nn.Module]:
 
 
 def rope_switch(config: PreTrainedConfig) -> int | None:
-    """The length beyond which LongRoPE changes its frequencies."""
+    """The length beyond which LongRoPE changes its factors, if it does."""
     rope = getattr(config.get_text_config(), "rope_parameters", None) or {}
-    return rope["original_max_position_embeddings"] if rope.get("rope_type") == "longrope" else None
+    differs = any(rope.get(f"short_{name}") != rope.get(f"long_{name}") for name in ("factor", "mscale"))
+    return rope["original_max_position_embeddings"] if rope.get("rope_type") == "longrope" and differs else None
 
 
 def checkpointed_layers(model: PreTrainedModel) -> Iterator[Override]:

@@ -39,7 +39,7 @@ class Segments:
 
     spans: list[Span]
     device: torch.device
-    masks: dict[int | None, list[Tensor]] = field(default_factory=dict)  # per window
+    masks: dict[tuple, Tensor] = field(default_factory=dict)
 
     @cached_property
     def lengths(self) -> list[int]:
@@ -76,14 +76,15 @@ def to_device(tensor: Tensor, device: torch.device) -> Tensor:
     return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
 
 
-def pack(rows: Sequence[Tokens], device: torch.device, multiple: int = 1) -> Pass:
+def pack(rows: Sequence[Tokens], device: torch.device, multiple: int = 1, switch: int | None = None) -> Pass:
     """Adjacent rows share their prompt, and the only padding rounds the whole up to a `multiple`.
 
+    A row that is longer than `switch` shares nothing with one that is not.
     A prompt's last token opens each of its rows, so that a row's positions predict exactly its completion.
     """
     ids, positions, scored, spans = [], [], [], []
     size = 0
-    for prompt_ids, group in groupby(rows, lambda row: row.prompt_ids):
+    for (prompt_ids, _), group in groupby(rows, lambda row: (row.prompt_ids, len(row) > (switch or 0))):
         prompt, shared_start, shared = np.array(prompt_ids), size, len(prompt_ids) - 1
         if shared:
             ids.append(prompt[:-1])

@@ -16,12 +16,13 @@ from rlft.errors import UserError
 from rlft.loss import Head, LossOutput, score_tokens
 from rlft.model.attention import PACKABLE, PACKED_ATTENTION, SDPA_KERNELS
 from rlft.model.head import find_output_layer
-from rlft.model.layers import FUSABLE, checkpointed_layers
+from rlft.model.layers import FUSABLE, checkpointed_layers, rope_switch
 from rlft.model.linear import Maker, product_maker, project
+from rlft.model.longrope import LongRope
 from rlft.model.lora import TRAINED, causal_lm, lora_layers
 from rlft.model.memory import ActivationCost
 from rlft.model.overrides import Override, overridden
-from rlft.model.packing import Tokens, pack, pad
+from rlft.model.packing import Pass, Tokens, pack, pad
 
 logger = logging.getLogger(__name__)
 
@@ -40,6 +41,8 @@ class Policy:
         self._sums: Mapping[Tensor, Tensor] = {}
         # cuBLAS takes milliseconds to plan each of LoRA's thin products for a new length, so lengths should repeat.
         self.pass_multiple = 256 if device.type == "cuda" and adapter and any(lora_layers(self.lm)) else 1
+        self.rope_switch = rope_switch(self.lm.config)
+        self._rope = LongRope(self.rope_switch) if self.rope_switch else None
         self.output_layer = find_output_layer(self.lm, device)
         self.dtype: torch.dtype = self.output_layer.linear.weight.dtype
         family = self.lm.config.model_type if type(self.lm).__module__.startswith("transformers.models.") else None
@@ -69,6 +72,8 @@ class Policy:
             for layer, maker in makers.items()
             if any(parameter.requires_grad for parameter in layer.parameters())
         ]
+        if self._rope:
+            self._fast.extend(self._rope.overrides(self.lm))
         lean = False
         if packed:
             self._fast.append((self.lm.config, "_attn_implementation_internal", PACKED_ATTENTION))
@@ -119,12 +124,15 @@ class Policy:
         with overridden(chain(self._adapters, self._fast, recomputed)), sdpa_kernel(SDPA_KERNELS):
             yield
 
+    def _lay_out(self, rows: Sequence[Tokens]) -> Pass:
+        return pack(rows, self.device, self.pass_multiple, self.rope_switch) if self.packed else pad(rows, self.device)
+
     def _forward(self, rows: Sequence[Tokens], read: Reader[T]) -> T:
         """Run the model's own forward with `read` in place of its head.
 
         `read` runs inside that forward and gives its output, so FSDP's hooks on the model cover the head too.
         """
-        batch = pack(rows, self.device, self.pass_multiple) if self.packed else pad(rows, self.device)
+        batch = self._rope.lay_out(rows, self._lay_out) if self._rope else self._lay_out(rows)
         extra = {"position_ids": batch.position_ids, "segments": batch.segments} if self.packed else {}
         results = []
 

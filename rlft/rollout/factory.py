@@ -10,8 +10,11 @@ from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerB
 from rlft.arguments.rlhf import RLHFArguments
 from rlft.data import PromptSet
 from rlft.errors import UserError
+from rlft.model.layers import rope_switch
+from rlft.model.quantised import stored_quantisation
 from rlft.model.weights import breaks_tie
 from rlft.rollout.engine import Engine
+from rlft.rollout.longrope import check_rows, check_vllm_context
 from rlft.rollout.remote.connection import connect
 from rlft.rollout.requirements import require
 
@@ -32,23 +35,27 @@ def check_engine(
 
     if args.engine.mode == "embedded":
         return 0  # it sizes itself for each batch
-    if getattr(config, "quantization_config", None):
+    if stored_quantisation(config):
         raise UserError(
             f"{args.model.model} is saved quantised, and vLLM and LMDeploy cannot update such weights. "
             "Give the unquantised model with --quant_method bnb, or use the embedded engine."
         )
+    if switch := rope_switch(config):
+        check_rows(config, needed(switch))
     if args.engine.mode == "colocate":
         require("vllm")
         _check_sharing(args.batch.world_size, args.engine.vllm_tensor_parallel_size)
         context = getattr(config.get_text_config(), "max_position_embeddings", None)
-        return needed(min(filter(None, (context, args.engine.vllm_max_model_len, completion + 4096))))
+        limit = (args.engine.vllm_engine_kwargs or {}).get("max_model_len") or args.engine.vllm_max_model_len
+        check_vllm_context(config, limit or 0, "Give")
+        return needed(min(filter(None, (context, switch, args.engine.vllm_max_model_len, completion + 4096))))
 
     logger.info("Waiting for %s", ", ".join(args.engine.server_urls))
     infos = {}
     for server in connect(args.engine):
         with closing(server):
             infos[server] = server.meet(config)
-    max_length = needed(min(info.max_length for info in infos.values()))
+    max_length = needed(min(filter(None, (switch, *(info.max_length for info in infos.values())))))
     for server, info in infos.items():
         server.check_context(info, max_length)
         if Path(info.model).name != Path(args.model.model).name:

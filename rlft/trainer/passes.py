@@ -11,7 +11,7 @@ from torch import Tensor
 
 from rlft.arguments.optimization import PerformanceArguments
 from rlft.errors import CollectiveError, RunError
-from rlft.model.layers import rope_switch
+from rlft.model.longrope import crosses
 from rlft.model.memory import GIB, LOSS_WORKSPACE, free_bytes
 from rlft.model.policy import Policy
 from rlft.model.sharding import gathered_bytes, reshard
@@ -128,8 +128,7 @@ class Passes:
         return pass_tokens(rows, self.policy.packed) if rows else 0
 
     def _split(self, rows: list[Row], bytes_per_token: int) -> list[list[Row]]:
-        # LongRoPE picks its frequencies by the longest row of a pass, so rows on either side of its switch never meet.
-        switch = rope_switch(self.policy.lm.config)
-        sides = [[row for row in rows if (len(row) > switch) == long] for long in (False, True)] if switch else [rows]
+        if any(crosses(row, self.policy.rope_switch) for row in rows):  # such a row is read twice
+            bytes_per_token *= 2
         limits = min(self.max_tokens, self.allowance // bytes_per_token), self.performance.mini_batch_size
-        return [part for side in sides for part in split_into_passes(side, self.policy.packed, *limits)]
+        return split_into_passes(rows, self.policy.packed, *limits)

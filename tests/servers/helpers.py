@@ -4,6 +4,7 @@ import os
 import random
 import signal
 import socket
+import ssl
 import subprocess
 import sys
 import time
@@ -88,9 +89,11 @@ def free_port():
 class Deployment:
     """A real `rlft deploy`, in a process group of its own."""
 
-    def __init__(self, log, *flags, port=None, python=sys.executable):
+    def __init__(self, log, *flags, port=None, python=sys.executable, certificate=None):
         self.port, self.log = port or free_port(), log
-        self.url = f"http://127.0.0.1:{self.port}"
+        self.url = f"{'https' if certificate else 'http'}://127.0.0.1:{self.port}"
+        self.trust = ssl.create_default_context(cafile=certificate)
+        flags += ("--ssl_certfile", certificate, "--ssl_keyfile", f"{certificate}.key") if certificate else ()
         command = [python, "-m", "rlft_cli", "deploy", "--port", str(self.port), *map(str, flags)]
         with log.open("w") as output:
             environment = os.environ | {"VLLM_LOGGING_LEVEL": "INFO"}
@@ -102,7 +105,7 @@ class Deployment:
         deadline = time.monotonic() + seconds
         while self.process.poll() is None and time.monotonic() < deadline:
             with suppress(httpx.TransportError):
-                if httpx.get(f"{self.url}/health", trust_env=False).is_success:
+                if httpx.get(f"{self.url}/health", trust_env=False, verify=self.trust).is_success:
                     return self
             time.sleep(0.5)
         raise AssertionError(f"The server did not start:\n{self.log.read_text()[-5000:]}")

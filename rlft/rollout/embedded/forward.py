@@ -17,6 +17,7 @@ from torch.distributed.tensor import DTensor
 from transformers import PreTrainedModel
 
 from rlft.errors import CollectiveError
+from rlft.model.layers import rope_switch
 from rlft.model.lora import causal_lm, lora_layers
 from rlft.model.memory import cache_values, free_bytes
 from rlft.model.overrides import Override
@@ -25,6 +26,7 @@ from rlft.model.weights import gathered_copy, merged_weight
 OUT_OF_MEMORY = "Out of memory while sampling. Lower --max_completion_length or --max_length, or add GPUs."
 # The most of its free memory that a rank gives to a whole copy of a sharded model. Ranks on a CPU share one memory.
 GATHERED_SHARE = {"cuda": 0.5, "cpu": 0.0}
+PIECE_PAIRS, SHORTEST_PIECE = 2**24, 256  # a long prompt is read in pieces of so many pairs of a query and a key
 
 
 def _is_mergeable(layer: LoraLayer) -> bool:
@@ -49,6 +51,8 @@ class Forward:
         kinds = set(getattr(self.config, "layer_types", None) or ())
         self.is_recurrent = self.cache_name == "cache_params" or kinds == {"linear_attention"}
         self.sharded = [module for module in self.model.modules() if isinstance(module, FSDPModule)]
+        self._only_attends = kinds <= {"full_attention", "sliding_attention"} and not self.model._is_stateful
+        self._rope_switch = rope_switch(self.config)
         embedding = self.model.get_input_embeddings().weight
         self.dtype, self.device = embedding.dtype, embedding.device
         if isinstance(embedding, DTensor):  # shards may be offloaded to the CPU; their mesh knows where they are used
@@ -84,11 +88,20 @@ class Forward:
         """Per row: the sampler's fp32 copies of the logits, a sort's included."""
         return 40 * self.config.vocab_size
 
-    def pass_bytes(self, rows: int, length: int) -> int:
-        """One layer's activations, with its scores if attention is eager, or else the mask of a padded batch."""
+    def piece_length(self, length: int) -> int:
+        """How many of a row's `length` tokens to read at once, since a mask or eager scores grow with both.
+
+        Layers with a state may not go on from a cache by several tokens, and LongRoPE must see the row's end.
+        """
+        can_split = self._only_attends and length <= (self._rope_switch or length)
+        return min(length, max(SHORTEST_PIECE, PIECE_PAIRS // length)) if can_split else length
+
+    def pass_bytes(self, rows: int, length: int, in_pieces: bool = False) -> int:
+        """One layer's activations, with its scores if attention is eager, or else its mask if it needs one."""
+        piece = self.piece_length(length) if in_pieces else length
         eager = self.config._attn_implementation == "eager"
-        per_pair = 12 * getattr(self.config, "num_attention_heads", 1) if eager else 6 * (rows > 1)
-        return rows * length * (32 * self.config.hidden_size * self.dtype.itemsize + per_pair * length)
+        per_pair = 12 * getattr(self.config, "num_attention_heads", 1) if eager else 6 * (rows > 1 or piece < length)
+        return rows * piece * (32 * self.config.hidden_size * self.dtype.itemsize + per_pair * length)
 
     def merged(self) -> "Forward":
         """The same function without adapter layers or shards, where memory allows. Other weights are shared."""

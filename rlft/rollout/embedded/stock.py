@@ -15,7 +15,7 @@ from rlft.rollout.embedded.wave import Batch, Wave
 
 
 class CachedDecoder:
-    """One left-padded prefill of the distinct prompts, then a token per call on the model's own cache."""
+    """A left-padded prefill of the distinct prompts, then a token per call on the model's own cache."""
 
     shortest_leg = sys.maxsize  # reading long rows in one pass would take more memory than it frees
 
@@ -24,7 +24,7 @@ class CachedDecoder:
 
     def memory(self, wave: Wave) -> int:
         forward, length = self.forward, wave.longest_prompt + wave.sampling.max_tokens
-        prefill = forward.pass_bytes(len(wave.prompts), wave.longest_prompt)
+        prefill = forward.pass_bytes(len(wave.prompts), wave.longest_prompt, in_pieces=True)
         if length > (rope_switch(forward.config) or length):
             if len(set(map(len, wave.prompts))) > 1:
                 return sys.maxsize  # the longest row sets the frequencies of all, so rows must be equally long
@@ -46,7 +46,7 @@ class _CachedBatch:
             pad_sequence(rows, batch_first=True, padding_side="left").to(forward.device)
             for rows in (prompts, [torch.ones_like(prompt) for prompt in prompts])
         )
-        self.logits = self._read(self.ids)
+        self.logits = self._read(0)
         self._select(torch.tensor(wave.prompt_of_row, device=forward.device))
         self.uniforms = wave.uniforms(forward.device)
 
@@ -54,7 +54,7 @@ class _CachedBatch:
         if position:
             if self.ids.shape[1] - 1 == self.rope_switch:
                 self.cache = None  # its keys were rotated with the old frequencies
-            self.logits = self._read(self.ids if self.cache is None else self.ids[:, -1:])
+            self.logits = self._read(0 if self.cache is None else self.ids.shape[1] - 1)
         tokens, logprobs = sample(self.logits, self.uniforms[:, position], self.sampling)
         self.ids, self.mask = torch.cat([self.ids, tokens[:, None]], 1), pad(self.mask, (0, 1), value=1)
         return tokens[:, None], logprobs[:, None]
@@ -68,13 +68,16 @@ class _CachedBatch:
         self.cache.reorder_cache(rows)
         self.ids, self.mask, self.logits = self.ids[rows], self.mask[rows], self.logits[rows]
 
-    def _read(self, ids: Tensor) -> Tensor:
-        positions = (self.mask.cumsum(1)[:, -ids.shape[1] :] - 1).clamp(min=0)
-        # Purely recurrent models mask their input, not their past.
-        mask = self.mask[:, -ids.shape[1] :] if self.forward.is_recurrent else self.mask
-        cache = {self.forward.cache_name: self.cache}
-        output = self.forward(ids, attention_mask=mask, position_ids=positions, use_cache=True, **cache)
-        self.cache = output[self.forward.cache_name]
+    def _read(self, start: int) -> Tensor:
+        """Add the ids from `start` on to the cache, and return the logits after the last."""
+        length, positions = self.ids.shape[1], (self.mask.cumsum(1) - 1).clamp(min=0)
+        size = self.forward.piece_length(length)
+        for piece in (slice(first, first + size) for first in range(start, length, size)):
+            # Purely recurrent models mask their input, not their past.
+            mask = self.mask[:, piece] if self.forward.is_recurrent else self.mask[:, : piece.stop]
+            inputs = {"attention_mask": mask, "position_ids": positions[:, piece], self.forward.cache_name: self.cache}
+            output = self.forward(self.ids[:, piece], use_cache=True, **inputs)
+            self.cache = output[self.forward.cache_name]
         return output.logits[:, -1]
 
 

@@ -16,6 +16,7 @@ from transformers import PreTrainedConfig
 from rlft.arguments.engine import API_KEY_VARIABLE, EngineArguments
 from rlft.errors import RunError, UserError
 from rlft.rollout.engine import STOPPING, Completion, Lost, Sampling
+from rlft.rollout.longrope import check_vllm_context
 from rlft.rollout.server import protocol
 from rlft.rollout.server.protocol import Group, Handle, Info, Layout
 from rlft.rollout.server.staging import Staging, padded
@@ -53,6 +54,8 @@ class Connection:
                     f"The server at {self.url} has another model, {info.model!r}: its {name} is {theirs!r}, and the "
                     f"trainer's is {ours!r}. Start `rlft deploy` with the trainer's --model."
                 )
+        if info.backend == "vllm":
+            check_vllm_context(config, info.max_length, f"Start the server at {self.url} with")
         return info
 
     def check_context(self, info: Info, max_length: int) -> None:
@@ -116,6 +119,11 @@ class Connection:
                 f"{server} is paused or hung: it made no progress within --vllm_server_timeout ({self.timeout:g} s)."
             ) from None
         except httpx.TransportError as error:
+            if "CERTIFICATE_VERIFY_FAILED" in str(error):  # waiting would not help
+                raise UserError(
+                    f"{server} has a certificate that is not trusted ({error}). "
+                    "Set SSL_CERT_FILE to it or to its authority's, and use a host name that it lists."
+                ) from None
             raise Lost(f"{server} cannot be reached ({str(error).rstrip('.') or type(error).__name__}).") from None
         try:
             answer = dict(response.json())

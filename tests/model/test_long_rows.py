@@ -1,0 +1,90 @@
+"""Memory grows with a row's length, and not with its square."""
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch.nn.functional import scaled_dot_product_attention
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from rlft.arguments.optimization import PerformanceArguments
+from rlft.model import attention
+from rlft.model.packing import pack
+from rlft.model.policy import Policy
+from rlft.rollout.embedded import forward
+from rlft.rollout.embedded.stock import CachedDecoder
+from rlft.rollout.engine import Sampling
+from tests.embedded.helpers import decode, gaps, make_requests
+from tests.model.test_attention import groups
+from tests.model.test_policy import DEVICE, make_rows, probe_loss
+from tests.tiny import FAMILIES, make_model
+
+CPU = torch.device("cpu")
+
+
+class Largest(TorchDispatchMode):
+    """The most bytes in any one tensor that is made inside this block."""
+
+    size = 0
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **kwargs or {})
+        made = [each.untyped_storage().nbytes() for each in tree_leaves(result) if torch.is_tensor(each)]
+        self.size = max([self.size, *made])
+        return result
+
+
+def growth(work):
+    """Of the largest tensor, from rows of 1,024 tokens to rows of four times as many."""
+    sizes = []
+    for length in (1024, 4096):
+        with Largest() as largest:
+            work(length)
+        sizes.append(largest.size)
+    return sizes[1] / sizes[0]
+
+
+@pytest.mark.skipif(DEVICE != CPU, reason="a GPU has kernels that need no mask")
+@pytest.mark.parametrize("family", ["llama", "gemma3_text"])
+@pytest.mark.parametrize("long_part", ["prompt", "completion"])
+def test_an_update_takes_memory_in_proportion(family, long_part):
+    policy = Policy(make_model(family, num_attention_heads=2), CPU, PerformanceArguments())
+    shape = {"prompt": lambda length: (length, (4, 4)), "completion": lambda length: (9, (length,))}[long_part]
+    assert growth(lambda length: policy.learn(make_rows([shape(length)]), probe_loss)) < 4.5
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma3_text", "gemma2"])
+def test_sampling_takes_memory_in_proportion(family, monkeypatch):
+    monkeypatch.setattr(forward, "PIECE_PAIRS", 2**18)
+    model, sampling = make_model(family, num_attention_heads=2), Sampling(max_tokens=2)
+    assert growth(lambda length: decode(CachedDecoder, model, make_requests((length, 9), group=1), sampling)) < 4.5
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_prompt_that_is_read_in_pieces_gives_the_same_logprobs(family, monkeypatch):
+    monkeypatch.setattr(forward, "PIECE_PAIRS", 0)
+    monkeypatch.setattr(forward, "SHORTEST_PIECE", 5)
+    model, requests = make_model(family), make_requests((21, 3, 12))
+    assert gaps(model, requests, decode(CachedDecoder, model, requests, Sampling(max_tokens=3))).max() < 1e-4
+
+
+@given(st.lists(groups, min_size=1, max_size=3), st.none() | st.integers(1, 45), st.sampled_from([1, 7, 512]))
+def test_attention_in_blocks_is_that_of_one_whole_mask(shapes, window, block):
+    batch = pack(make_rows(shapes), DEVICE)
+    positions = batch.position_ids[0]
+    visible = torch.zeros(len(positions), len(positions), dtype=torch.bool, device=DEVICE)
+    for start, length, shared_start, shared in batch.segments.spans:
+        own = visible[start : start + length]
+        own[:, start : start + length] = own[:, shared_start : shared_start + shared] = True
+    distance = positions[:, None] - positions
+    visible &= (distance >= 0) & (distance < (window or len(positions)))
+    torch.manual_seed(0)
+    inputs = [torch.randn(len(positions), 2, 16, device=DEVICE, requires_grad=True) for _ in range(3)]
+    expected = scaled_dot_product_attention(*(each.transpose(0, 1) for each in inputs), visible).transpose(0, 1)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(attention, "MASK_ROWS", block)
+        actual = attention._segment_by_segment(*inputs, batch.segments, 0.25, window)
+    upstream = torch.randn_like(actual)
+    results = [(output, *torch.autograd.grad(output, inputs, upstream)) for output in (actual, expected)]
+    torch.testing.assert_close(*results, atol=1e-4, rtol=0)
