@@ -52,5 +52,8 @@ def free_bytes(device: torch.device) -> int:
     if device.type != "cuda":
         return psutil.virtual_memory().total // 4
     free, total = torch.cuda.mem_get_info(device)
-    allowed = int(total * torch.cuda.get_per_process_memory_fraction(device))
-    return min(free + torch.cuda.memory_reserved(device), allowed) - torch.cuda.memory_allocated(device)
+    # Both of torch's counters keep what a sleeping vLLM has given back, so `reach` can be more than `total`.
+    reach = free + torch.cuda.memory_reserved(device)
+    if (share := torch.cuda.get_per_process_memory_fraction(device)) < 1:  # torch enforces this by its counters
+        reach = min(reach, int(total * share))
+    return reach - torch.cuda.memory_allocated(device)

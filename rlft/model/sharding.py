@@ -13,6 +13,7 @@ from rlft.arguments.distributed import Layout
 from rlft.errors import UserError
 from rlft.model.layers import decoder_layers
 from rlft.model.lora import causal_lm
+from rlft.model.pinning import ExactPinning
 
 
 def staging_device(layout: Layout, device: torch.device) -> torch.device:
@@ -28,6 +29,7 @@ def shard(model: nn.Module, layout: Layout, device: torch.device) -> None:
     The embedding and the head stay in the root, whose hooks then cover the fused loss.
     """
     lm, mesh = causal_lm(model), init_device_mesh(device.type, (dist.get_world_size(),))
+    offload = CPUOffloadPolicy(pin_memory=device.type == "cuda") if layout.offload else OffloadPolicy()
     for unit in [*reversed(decoder_layers(lm)), lm]:  # inner units first
         weights = [parameter for parameter in unit.parameters() if not isinstance(parameter, DTensor)]
         if len({weight.dtype for weight in weights if weight.requires_grad}) > 1 or not all(w.ndim for w in weights):
@@ -37,13 +39,14 @@ def shard(model: nn.Module, layout: Layout, device: torch.device) -> None:
             )
         _materialize(unit, device)
         stock = type(unit)
-        sharded = fully_shard(
-            unit,
-            mesh=mesh,
-            reshard_after_forward=unit is not lm and not layout.stays_gathered,
-            mp_policy=MixedPrecisionPolicy(reduce_dtype=torch.float32, cast_forward_inputs=False),
-            offload_policy=CPUOffloadPolicy(pin_memory=device.type == "cuda") if layout.offload else OffloadPolicy(),
-        )
+        with ExactPinning():
+            sharded = fully_shard(
+                unit,
+                mesh=mesh,
+                reshard_after_forward=unit is not lm and not layout.stays_gathered,
+                mp_policy=MixedPrecisionPolicy(reduce_dtype=torch.float32, cast_forward_inputs=False),
+                offload_policy=offload,
+            )
         if mesh.size() > 1:  # a sum and not a mean: the rows' weights already hold the whole normaliser
             sharded.set_gradient_divide_factor(1.0)
             sharded.set_force_sum_reduction_for_comms(True)

@@ -7,6 +7,8 @@ import torch
 from torch import Tensor, UntypedStorage
 from torch.distributed.tensor import DTensor
 
+from rlft.model.pinning import pinned
+
 
 @contextmanager
 def parked(tensors: Iterable[Tensor], keep: Iterable[Tensor] = ()) -> Iterator[None]:
@@ -18,7 +20,7 @@ def parked(tensors: Iterable[Tensor], keep: Iterable[Tensor] = ()) -> Iterator[N
     try:
         for address, storage in gpu_storages(tensors).items():
             if address not in kept:
-                copy = torch.empty(storage.nbytes(), dtype=torch.uint8, pin_memory=True).untyped_storage()
+                copy = pinned([storage.nbytes()], torch.uint8).untyped_storage()
                 copies.append((storage, copy.copy_(storage)))
                 storage.resize_(0)
         yield

@@ -1,9 +1,10 @@
 """The processes of a run, and what they exchange. With one process every exchange is the identity."""
 
 import itertools
+import os
 import traceback
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from datetime import timedelta
 from functools import cache
@@ -24,6 +25,7 @@ from rlft.trainer.signals import Interrupted, Signals
 T = TypeVar("T")
 _JOINS = itertools.count()
 QUIET_SECONDS = 60  # that a failed rank waits for the others before it tells why
+NO_LIMIT = timedelta(days=20)  # about the most milliseconds that fit in 32 bits
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,7 @@ class World:
     rank: int = 0
     size: int = 1
     host: dist.ProcessGroup | None = None  # for tensors on the CPU
+    timeout: timedelta = NO_LIMIT
     signals: Signals = field(default_factory=Signals)
 
     @classmethod
@@ -50,7 +53,16 @@ class World:
             host = dist.new_group(backend="gloo", timeout=timeout)
             leaving.callback(dist.destroy_process_group, host)
             leaving.enter_context(lifeline(timeout))
-            yield cls(device, layout, dist.get_rank(), size, host)
+            world = cls(device, layout, dist.get_rank(), size, host, timeout)
+            # NCCL allocates at its first collective, and cannot take memory that torch has cached by then.
+            world.sum(torch.zeros(1, device=device)).item()
+            yield world
+
+    @classmethod
+    def prepared(cls, prepare: Callable[[], T], patience: int) -> T:
+        """Call `prepare`, which may download, before the run's own `join`. The ranks wait for the slowest one."""
+        with cls.join(torch.device("cpu"), Layout(), patience) as world:
+            return world.together(prepare, stoppable=False)
 
     @property
     def is_main(self) -> bool:
@@ -78,7 +90,24 @@ class World:
         """Call `work` on every rank. An error or a signal on one is raised on all, so that they can save together.
 
         Work that is `alone` has no collective and harms no weights if it is broken off, which a signal then does.
+        Work that is not `stoppable`, such as a save, is not ended by a signal or by --ddp_timeout.
         """
+        with nullcontext() if stoppable else self.patient():
+            return self._together(work, alone, stoppable)
+
+    @contextmanager
+    def patient(self) -> Iterator[None]:
+        """Wait without a limit, for ranks that read or write files. The lifeline still notices one that dies."""
+        groups = [group for group in (self.host, dist.group.WORLD) if group and self.size > 1]
+        for group in groups:
+            group.set_timeout(NO_LIMIT)
+        try:
+            yield
+        finally:
+            for group in groups:
+                group.set_timeout(self.timeout)
+
+    def _together(self, work: Callable[[], T], alone: bool, stoppable: bool) -> T:
         failure: Exception | None = None
         try:
             result = self.signals.interruptible(work) if alone else work()
@@ -125,6 +154,7 @@ def _start_group(device: torch.device, size: int, timeout: timedelta) -> None:
         store, rank, _ = _meet() if size > 1 else (dist.HashStore(), 0, 1)
         # The store outlives a group, and still holds the addresses of an earlier run in this process.
         store = dist.PrefixStore(f"rlft/{next(_JOINS)}", store)
+        os.environ.setdefault("NCCL_RUNTIME_CONNECT", "0")  # or each algorithm would allocate when it is first used
         backend = "nccl" if device.type == "cuda" else "gloo"
         dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)
 
@@ -139,7 +169,8 @@ def _reaching_the_others() -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:
+        cause = str(error).partition("Exception raised from")[0].strip()  # NCCL's is last, ahead of the C++ frames
         raise CollectiveError(
-            f"Lost touch with the other ranks, or waited longer than --ddp_timeout: {str(error).splitlines()[0]}\n"
+            f"An exchange with the other ranks failed, or took longer than --ddp_timeout: {cause}\n"
             "Go on with --resume_from_checkpoint auto."
         ) from error

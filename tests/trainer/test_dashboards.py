@@ -1,16 +1,12 @@
 import os
 import subprocess
 import sys
-from importlib.util import find_spec
-
-import pytest
 
 from tests.trainer.runs import write_prompts
 
 KEY = "k3y-that-stays-here"
 
 
-@pytest.mark.skipif(not (find_spec("wandb") and find_spec("swanlab")), reason="needs wandb and swanlab")
 def test_hosted_dashboards_get_the_metrics_and_no_key(model_dir, tmp_path):
     flags = f"--model {model_dir} --dataset {write_prompts(tmp_path)} --reward_funcs format --max_steps 1"
     flags += f" --max_completion_length 4 --report_to wandb swanlab --add_version false --vllm_server_api_key {KEY}"

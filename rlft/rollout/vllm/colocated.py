@@ -13,6 +13,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from rlft.arguments.parsing import notice
 from rlft.arguments.rlhf import RLHFArguments
 from rlft.errors import RunError, UserError
+from rlft.model.pinning import ExactPinning
 from rlft.model.weights import adapter_weights, linear_adapter_rank, policy_weights
 from rlft.rollout.engine import Completion, Request, Sampling
 from rlft.rollout.parking import parked
@@ -56,8 +57,7 @@ class ColocatedEngine:
             self.decoder = Decoder(self.llm.llm_engine, tokenizer, stream)
             if self.lora_rank:  # the trainer's base may be quantised
                 self.llm.collective_rpc("rlft_load", args=(policy_weights(model, merge=False), False))
-            if self.sleep_level:
-                self.llm.sleep(self.sleep_level)
+            self._sleep()
 
     def sync_weights(self) -> None:
         if self.sleep_level:
@@ -115,10 +115,15 @@ class ColocatedEngine:
             finally:
                 if self.sleep_level:
                     self._stale = self.sleep_level == 2
-                    self.llm.sleep(self.sleep_level)
+                    self._sleep()
 
     def _weights(self) -> Iterator[tuple[str, torch.Tensor]]:
         return adapter_weights(self.model) if self.lora_rank else policy_weights(self.model)
+
+    def _sleep(self) -> None:
+        if self.sleep_level:
+            with ExactPinning():
+                self.llm.sleep(self.sleep_level)
 
     def _wake(self, part: str) -> None:
         if self.sleep_level:
