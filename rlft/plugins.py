@@ -4,6 +4,7 @@ import hashlib
 import importlib.util
 import logging
 import pkgutil
+import re
 import sys
 import sysconfig
 import traceback
@@ -17,6 +18,9 @@ from typing import Any
 
 from rlft.arguments.values import did_you_mean
 from rlft.errors import UserError
+
+_DATASET_NAMES = ("ms_dataset_id", "hf_dataset_id", "dataset_path", "dataset_name")
+_registered: set[str] = set()
 
 
 def load_plugins(paths: Iterable[str]) -> None:
@@ -59,7 +63,7 @@ def find_named(entry: str | Callable, registry: Mapping[str, Any], kind: str) ->
         found = getattr(module, attribute)
     elif ("." in entry or path) and not entry.endswith(".py"):
         with importing(f"the {kind} {entry}", Path.cwd()):
-            found = pkgutil.resolve_name(entry)
+            found = _resolve(entry)
     else:
         raise UserError(
             f"Unknown {kind} {entry!r}.{did_you_mean(entry, registry)} Known: {', '.join(registry) or 'none'}. "
@@ -68,6 +72,27 @@ def find_named(entry: str | Callable, registry: Mapping[str, Any], kind: str) ->
     if not callable(found):
         raise UserError(f"The {kind} {entry} is a {type(found).__name__}, not a function or a class.")
     return found
+
+
+def _resolve(name: str) -> Any:
+    try:
+        return pkgutil.resolve_name(name)
+    except AttributeError as error:
+        # pkgutil takes a submodule that fails to import for a missing attribute, and drops the cause.
+        package: Any = error.obj
+        if hasattr(package, "__path__") and (spec := importlib.util.find_spec(f"{package.__name__}.{error.name}")):
+            importlib.import_module(spec.name)
+        raise
+
+
+def refuse_registered(datasets: Iterable[str]) -> None:
+    """A plugin may register any dataset that the run does not use. ms-swift matches them by their last name."""
+    for dataset in datasets:
+        if Path(re.sub(r"(:[^:/]*)?(#\d+)?$", "", dataset)).name in _registered:
+            raise UserError(
+                f"A plugin registers the dataset {dataset}, and rlft would read it without that registration's "
+                "preprocessing. Save the prepared rows to a file, or remove the registration and use --columns."
+            )
 
 
 @contextmanager
@@ -119,8 +144,8 @@ class _SwiftFinder(MetaPathFinder, Loader):
         from rlft.rewards import builtin, orm
 
         vars(module).update(
-            {name: {} for name in ("rm_plugins", "context_managers", "prms")},
-            **{name: getattr(turns, name) for name in turns.__all__},
+            {name: getattr(turns, name) for name in turns.__all__},
+            register_dataset=_register_dataset,
             ORM=orm.ORM,
             AsyncORM=orm.AsyncORM,
             orms=orm.orms,
@@ -151,10 +176,26 @@ class _PluginLogger(logging.LoggerAdapter):
         self._once(logging.WARNING, message)
 
 
-def _missing(module: str, name: str) -> type:
+class _Description:
+    """Part of a dataset's registration, which is never run."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        self.given = dict(zip(_DATASET_NAMES, args, strict=False)) | kwargs
+
+
+def _register_dataset(dataset_meta: _Description, **kwargs: Any) -> None:
+    if dataset_meta.given.keys() - set(_DATASET_NAMES):  # names alone change no row
+        _registered.update(Path(name).name for key in _DATASET_NAMES if (name := dataset_meta.given.get(key)))
+
+
+def _missing(module: str, name: str) -> Any:
     """A plugin often holds more than the reward in use. What we lack can be imported and subclassed, but not used."""
     if name.startswith("__"):
         raise AttributeError(name)
+    if name in ("rm_plugins", "context_managers", "prms") or name.endswith(("_map", "_mapping")):
+        return {}  # a registry, whose entries only a refused flag could choose
+    if name in ("DatasetMeta", "SubsetDataset") or name.endswith("Preprocessor"):
+        return type(name, (_Description,), {})
 
     def refuse(cls: type, *args: Any, **kwargs: Any) -> None:
         raise NotImplementedError(f"rlft has no equivalent of {module}.{name}")

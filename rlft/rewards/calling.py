@@ -3,23 +3,25 @@
 import asyncio
 import inspect
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
 from rlft.data.layouts import is_conversational
+from rlft.log_names import column_name, metric_name
 from rlft.plugins import find_named, load_plugins
 from rlft.rewards.builtin import BUILT_IN
 from rlft.rewards.orm import ORM, orms
 from rlft.rewards.runners import Failed
 from rlft.rewards.sample import Sample
+from rlft.rewards.shown import row_of, with_system
 
 # What a reward can ask for besides the dataset's columns: ms-swift's names, then TRL's.
 PROVIDED = (
     *("messages", "response_token_ids", "finish_reason", "is_truncated", "prompt_id", "request_id", "rollout_infos"),
     *("prompts", "completions", "completion_ids", "trainer_state", "log_metric", "log_extra"),
-    "trajectory_inputs",
+    *("trajectory_inputs", "dataset"),
 )
 
 
@@ -54,8 +56,8 @@ class Batch:
     samples: list[Sample]
     openings: list[str]  # text that the template wrote at the start of each reply, such as <think>
     columns: tuple[str, ...]  # of all datasets; a row that lacks one gives None
-    step: int
-    max_steps: int
+    state: SimpleNamespace  # the part of transformers' TrainerState that a run has
+    system: str  # the template's default system prompt, which ms-swift's plugins find in `messages`
 
 
 @dataclass
@@ -106,7 +108,7 @@ class Caller:
 
     def __call__(self, batch: Batch) -> Result:
         result, signature = Result(), self._signature
-        values = _arguments(batch, signature.swift_style, result)
+        values = _arguments(replace(batch, system="") if self._is_ours else batch, signature.swift_style, result)
         if self._is_ours:
             values.update(solution=[s.prompt.reference for s in batch.samples], report=result.troubles.__setitem__)
         first = [values.pop("completions")] if signature.swift_style else []
@@ -150,37 +152,56 @@ def _construct(target: type, options: SimpleNamespace) -> Any:
 def _arguments(batch: Batch, swift_style: bool, result: Result) -> dict[str, Any]:
     samples = batch.samples
     texts = [opening * swift_style + sample.text for opening, sample in zip(batch.openings, samples, strict=True)]
-    prompts: list[Any] = [[dict(message) for message in sample.prompt.messages] for sample in samples]
+    prompts: list[Any] = [_prompt(sample, batch.system * swift_style) for sample in samples]
     replies: list[Any] = [_replies(sample, text) for sample, text in zip(samples, texts, strict=True)]
-    messages = [prompt + reply for prompt, reply in zip(prompts, replies, strict=True)]
+    rows = [row_of(sample.prompt) for sample in samples]
+    columns = dict.fromkeys([*batch.columns, *(name for row in rows for name in row)])
+    cells: dict[str, list] = {name: [row.get(name) for row in rows] for name in columns}
+    cells |= {
+        "messages": [prompt + reply for prompt, reply in zip(prompts, replies, strict=True)],
+        "response_token_ids": list(map(_response_ids, samples)),
+        "finish_reason": [sample.finish_reason for sample in samples],
+        "is_truncated": [sample.finish_reason == "length" for sample in samples],
+        "prompt_id": cells.get("prompt_id") or _prompt_ids(samples, swift_style),
+        "request_id": [sample.request_id for sample in samples],
+        "rollout_infos": [dict(sample.infos) for sample in samples],
+    }
     for i, sample in enumerate(samples):
         if prompts[i] and not is_conversational(sample.prompt.columns):
             prompts[i] = ChatText.of(prompts[i][-1]["content"], prompts[i])
             replies[i] = ChatText.of(texts[i], replies[i])
-    columns = dict.fromkeys([*batch.columns, *(name for sample in samples for name in sample.prompt.columns)])
-    ids = [f"{batch.step}/{sample.prompt.source}/{i}" for i, sample in enumerate(samples)]
-    rows = (
-        s.prompt.columns | {"messages": m, "rollout_infos": s.infos} for s, m in zip(samples, messages, strict=True)
-    )
-    cells = {name: [sample.prompt.columns.get(name) for sample in samples] for name in columns}
+    trajectories = {
+        s.request_id: [{name: cells[name][i] for name in cells}] for i, s in enumerate(samples) if s.replies
+    }
     return {
         **{name.lower(): values for name, values in cells.items()},  # a spreadsheet's Answer is also `answer`
         **cells,
-        "messages": messages,
-        "response_token_ids": [[list(turn) for turn in s.reply_ids or [s.token_ids]] for s in samples],
-        "finish_reason": [sample.finish_reason for sample in samples],
-        "is_truncated": [sample.finish_reason == "length" for sample in samples],
-        "prompt_id": cells.get("prompt_id") or [sample.prompt.source for sample in samples],
-        "request_id": ids,
-        "rollout_infos": [dict(sample.infos) for sample in samples],
-        **({"trajectory_inputs": {i: [row] for i, row in zip(ids, rows, strict=True)}} if samples[0].replies else {}),
+        **({"trajectory_inputs": trajectories} if trajectories else {}),
         "prompts": prompts,
         "completions": texts if swift_style else replies,
         "completion_ids": [list(sample.token_ids) for sample in samples],
-        "trainer_state": SimpleNamespace(global_step=batch.step, max_steps=batch.max_steps),
-        "log_metric": lambda name, value: result.metrics.append((str(name), float(value))),
-        "log_extra": lambda column, values: result.extras.update({str(column): [_loggable(v) for v in values]}),
+        "trainer_state": batch.state,
+        "log_metric": lambda name, value: result.metrics.append((metric_name(str(name)), float(value))),
+        "log_extra": lambda name, values: result.extras.update({column_name(str(name)): list(map(_loggable, values))}),
     }
+
+
+def _prompt(sample: Sample, system: str) -> list[dict]:
+    """A trajectory's messages stay as its scheduler left them."""
+    return with_system([dict(message) for message in sample.prompt.messages], "" if sample.replies else system)
+
+
+def _response_ids(sample: Sample) -> list:
+    """Flat for one reply, and one list per reply for a trajectory."""
+    replies = sample.scheduled_ids or sample.reply_ids or [sample.token_ids]
+    return [list(ids) for ids in replies] if sample.replies else list(sample.token_ids)
+
+
+def _prompt_ids(samples: list[Sample], swift_style: bool) -> list[str]:
+    if not swift_style:
+        return [sample.prompt.source for sample in samples]
+    numbers: dict[str, int] = {}
+    return [f"prompt_{numbers.setdefault(sample.prompt.source, len(numbers))}" for sample in samples]
 
 
 def _replies(sample: Sample, text: str) -> list[dict]:

@@ -22,7 +22,7 @@ class RewardModel:
         self._source = {"trust_remote_code": trust_remote_code}
         try:
             self._config = AutoConfig.from_pretrained(name, **self._source)
-            self._tokenizer = AutoTokenizer.from_pretrained(name, **self._source)
+            self._tokenizer = AutoTokenizer.from_pretrained(name, mistral_format=False, **self._source)
         except (OSError, ValueError) as error:
             raise UserError(f"Cannot load --reward_model {name}: {str(error).strip().splitlines()[0]}") from None
         kinds = self._config.architectures or []

@@ -3,7 +3,7 @@
 import itertools
 import logging
 import math
-import re
+import os
 import statistics
 import time
 from collections import Counter, defaultdict
@@ -20,18 +20,19 @@ from rlft.arguments.values import did_you_mean
 from rlft.data.layouts import REFERENCE_COLUMNS
 from rlft.data.prompts import PromptSet
 from rlft.errors import RunError, UserError
-from rlft.plugins import find_named, load_plugins
+from rlft.plugins import find_named, load_plugins, refuse_registered
+from rlft.rewards.answers.reasoning import left_open
 from rlft.rewards.builtin import BUILT_IN, Accuracy, GymReward
 from rlft.rewards.calling import PROVIDED, Batch, Caller, Result, Signature, constructor_parameters
 from rlft.rewards.judge import Judge
 from rlft.rewards.orm import orms
 from rlft.rewards.runners import Failed, InProcess, Stuck, Worker, in_background
 from rlft.rewards.sample import Sample
+from rlft.rewards.shown import TAIL_TOKENS, default_system, opening
 
 logger = logging.getLogger(__name__)
 
 _PATIENCE_SECONDS = 30  # between notices that a reward is still running
-_OPEN_THOUGHT = re.compile(r"<think>\s*$")
 
 
 class _Reward:
@@ -46,8 +47,11 @@ class _Reward:
         self._runners: Sequence[Worker | InProcess]
         if not any(parameter.name == "tokenizer" for parameter in constructor_parameters(target)):
             options = SimpleNamespace(**{**vars(options), "tokenizer": None})  # a worker would import transformers
-        if target is Judge or (by_name and not is_ours and options.reward_workers != 0):
-            count = 1 if is_ours else options.reward_workers or 1
+        # An ms-swift plugin's rewards may read what its scheduler or its environments keep in variables.
+        shares_state = self.signature.swift_style and getattr(options, "multi_turn_scheduler", None)
+        workers = (0 if shares_state else 1) if options.reward_workers is None else options.reward_workers
+        if target is Judge or (by_name and not is_ours and workers):
+            count = 1 if is_ours else workers
             self._runners = [Worker(Caller.named, name, self.signature, options) for _ in range(count)]
         else:
             self.needs_main_thread = not (by_name and is_ours) and not self.signature.is_async
@@ -102,7 +106,7 @@ class _Reward:
         groups = _split(batch, len(batch.samples))
         if failure.index is not None or len(groups) == 1:
             return batch.samples[failure.index or 0].prompt.source
-        deadline = time.monotonic() + self._seconds
+        deadline = time.monotonic() + max(self._seconds, _PATIENCE_SECONDS)  # a new worker takes time to start
         for group in itertools.takewhile(lambda _: time.monotonic() < deadline, groups):
             try:
                 runner.call(group, self._seconds)
@@ -143,16 +147,17 @@ def _name(entry: str | Callable) -> str:
 class Rewards:
     """The rewards of a job: its functions, then its models. `args` is any job with a `reward` group."""
 
-    def __init__(self, args: Any, tokenizer: Any, device: Any) -> None:
+    def __init__(self, args: Any, tokenizer: Any, device: Any, steps_per_epoch: float | None = None) -> None:
         reward = args.reward
-        self._tokenizer = tokenizer
+        self._tokenizer, self._steps_per_epoch, self._system = tokenizer, steps_per_epoch, ""
         self._columns: tuple[str, ...] = ()
         self._troubles: Counter[tuple[str, str]] = Counter()
         self._rewards: list[_Reward] = []
         self.metrics: dict[str, float] = {}  # from the last `score`: what rewards gave to log_metric, and failures
         self.extras: list[dict[str, Any]] = []  # per sample of the last `score`: what rewards gave to log_extra
         load_plugins(reward.external_plugins)
-        options = _flat_options(args, tokenizer)
+        options = self._options = _flat_options(args, tokenizer)
+        refuse_registered([*options.dataset, *options.val_dataset])
         for entry, target in [(entry, find_named(entry, orms, "reward")) for entry in reward.reward_funcs]:
             is_ours = any(target is ours for ours in BUILT_IN.values())
             self._rewards.append(_Reward(_name(entry), target, options, isinstance(entry, str), is_ours))
@@ -174,6 +179,7 @@ class Rewards:
     def check(self, prompts: PromptSet) -> None:
         """Refuse data that lacks what a reward needs, and a reward that cannot start."""
         self._columns = tuple(dict.fromkeys(self._columns + prompts.columns))
+        self._system = default_system(prompts.template, {})
         for reward in self._rewards:
             reward.check(prompts)
 
@@ -182,7 +188,7 @@ class Rewards:
         self.metrics, self.extras = {}, [{} for _ in samples]
         if not samples or not self._rewards:
             return [[] for _ in samples]
-        batch = Batch(list(samples), self._openings(samples), self._columns, step, max_steps)
+        batch = Batch(list(samples), self._openings(samples), self._columns, self._state(step, max_steps), self._system)
         futures = {r: in_background(r.score, batch) for r in self._rewards if not r.needs_main_thread}
         results = {r: r.score(batch) for r in self._rewards if r.needs_main_thread}
         while len(results) < len(self._rewards):
@@ -193,11 +199,32 @@ class Rewards:
         columns = [self._collect(name, results[r]) for name, r in zip(self.names, self._rewards, strict=True)]
         return [list(scores) for scores in zip(*columns, strict=True)]
 
+    def _state(self, step: int, max_steps: int) -> SimpleNamespace:
+        steps_per_epoch = self._steps_per_epoch or max(max_steps, 1)
+        return SimpleNamespace(
+            global_step=step,
+            max_steps=max_steps,
+            epoch=step / steps_per_epoch,
+            num_train_epochs=math.ceil(max_steps / steps_per_epoch),
+            train_batch_size=getattr(self._options, "per_device_train_batch_size", None),
+            **{name: getattr(self._options, name, None) for name in ("logging_steps", "eval_steps", "save_steps")},
+            is_world_process_zero=os.environ.get("RANK", "0") == "0",
+            is_local_process_zero=os.environ.get("LOCAL_RANK", "0") == "0",
+        )
+
     def _openings(self, samples: Sequence[Sample]) -> list[str]:
-        """Some templates open the <think> block themselves. As in ms-swift, that counts as part of the reply."""
-        tails = [sample.prompt.token_ids[-12:] for sample in samples]
-        found = {tail: _OPEN_THOUGHT.search(self._tokenizer.decode(list(tail))) for tail in set(tails)}
-        return [match.group() if (match := found[tail]) else "" for tail in tails]
+        tails = list(map(self._before_reply, samples))
+        decode = self._tokenizer.decode
+        found = {tail: left_open(decode(list(tail))) or opening(self._tokenizer, tail) for tail in set(tails)}
+        return [found[tail] for tail in tails]
+
+    def _before_reply(self, sample: Sample) -> tuple[int, ...]:
+        """The last tokens before the last reply. One that was sampled in parts is taken to open as the first did."""
+        last = sample.reply_ids[-1] if sample.reply_ids else sample.token_ids
+        earlier = sample.token_ids[: len(sample.token_ids) - len(last)]
+        if earlier and len(sample.text) > len(self._tokenizer.decode(last)):
+            earlier = []
+        return (*sample.prompt.token_ids[-TAIL_TOKENS:], *earlier[-TAIL_TOKENS:])[-TAIL_TOKENS:]
 
     def _collect(self, name: str, parts: list[tuple[Batch, Result]]) -> list[float | None]:
         scores: list[float | None] = []

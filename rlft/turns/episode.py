@@ -10,7 +10,7 @@ from typing import Any
 from rlft.data.layouts import Chat, Message, read_chat
 from rlft.data.prompt import Prompt
 from rlft.rewards.runners import Failed
-from rlft.rewards.sample import Sample
+from rlft.rewards.sample import Sample, new_request_id
 from rlft.rollout.engine import Completion
 from rlft.turns.seams import Seams
 
@@ -27,11 +27,14 @@ class Trajectory(Completion):
     replies: list[Message]  # the messages after the prompt, up to the model's last
     reply_ids: list[list[int]]  # the sampled ids, turn by turn
     infos: dict[str, Any]
+    scheduled_ids: list[list[int]] = field(default_factory=list)  # of each reply, as a scheduler left them
+    request_id: str = field(default_factory=new_request_id, compare=False)
 
     def as_sample(self, prompt: Prompt) -> Sample:
         played = replace(prompt, token_ids=tuple(self.prompt_ids), messages=self.prompt_messages)
         text = self.replies[-1]["content"]
-        return Sample(played, self.token_ids, text, self.finish_reason, self.replies, self.reply_ids, self.infos)
+        turns = self.replies, self.reply_ids, self.infos, self.scheduled_ids, self.request_id
+        return Sample(played, self.token_ids, text, self.finish_reason, *turns)
 
 
 def trajectory_metrics(trajectories: Sequence[Trajectory]) -> dict[str, float]:
@@ -61,6 +64,8 @@ class Episode:
     infos: dict[str, Any] = field(default_factory=dict)
     state: Any = None  # of whatever answers the model
     overflowed: bool = False
+    scheduled_ids: list[list[int]] = field(default_factory=list)
+    request_id: str = field(default_factory=new_request_id)
 
     def __post_init__(self) -> None:
         self.variables = read_chat(self.prompt.columns, None).variables
@@ -146,6 +151,8 @@ class Episode:
             replies=messages[self._prompt_messages :],
             reply_ids=[self.token_ids[span] for span in self.spans],
             infos=_plain(self.infos) | {"num_turns": self.turn},
+            scheduled_ids=self.scheduled_ids,
+            request_id=self.request_id,
         )
 
     def _read(self, token_ids: Sequence[int]) -> None:

@@ -11,7 +11,8 @@ from rlft.data.layouts import Message, structured
 from rlft.data.replies import filled_columns
 from rlft.errors import UserError
 from rlft.plugins import describe
-from rlft.turns.scheduler import MultiTurnScheduler, RolloutInferRequest, multi_turns
+from rlft.turns.protocol import RolloutInferRequest
+from rlft.turns.scheduler import MultiTurnScheduler, multi_turns
 
 logger = logging.getLogger(__name__)
 
@@ -38,7 +39,7 @@ class Env:
 @dataclass
 class _Game:
     env: Env
-    observation: str = ""
+    observation: str | None = None  # None lets the model go on with its reply
     rewards: list[float] = field(default_factory=list)
     infos: list[dict] = field(default_factory=list)
 
@@ -72,7 +73,8 @@ class GYMScheduler(MultiTurnScheduler):
         return {"done": done, "rollout_infos": infos | {"gym_done": done}}
 
     def step(self, infer_request: Any, response_choice: Any, current_turn: int) -> dict[str, Any]:
-        infer_request.messages.append({"role": "user", "content": self._games[infer_request.uuid].observation})
+        if (observation := self._games[infer_request.uuid].observation) is not None:
+            infer_request.messages.append({"role": "user", "content": observation})
         return {"infer_request": infer_request}
 
     async def on_trajectory_end(self, infer_request: Any) -> None:

@@ -1,7 +1,7 @@
 """ms-swift's MultiTurnScheduler, and the adapter that lets one answer the model."""
 
 import inspect
-import uuid
+from collections.abc import Callable
 from copy import deepcopy
 from dataclasses import dataclass, field
 from functools import partial
@@ -13,7 +13,9 @@ from rlft.data.layouts import Message
 from rlft.errors import UserError
 from rlft.plugins import describe, find_named, swift_stand_in
 from rlft.rewards.runners import Failed
+from rlft.rewards.shown import opening
 from rlft.turns.episode import Episode
+from rlft.turns.protocol import FIXED_FIELDS, RolloutInferRequest, choice_of, request_of
 from rlft.turns.waiting import TimedOut, Waiter
 
 # Schedulers by the names that --multi_turn_scheduler uses. Plugins add theirs.
@@ -22,19 +24,13 @@ multi_turns: dict[str, Any] = {}
 _SWIFT_ONLY = ("math_tip_trick", "math_tip_trick_multi_turn", "thinking_tips_scheduler", "openenv_scheduler")
 
 
-@dataclass
-class RolloutInferRequest:
-    messages: list[Message]
-    data_dict: dict[str, Any] = field(default_factory=dict)  # the dataset's row
-    uuid: str = field(default_factory=lambda: uuid.uuid4().hex)
-
-
 class MultiTurnScheduler:
     """One instance serves all trajectories at once. Any method may be a coroutine; the others run on threads."""
 
     def __init__(self, infer_engine: Any = None, max_turns: int | None = None, *args: Any, **kwargs: Any) -> None:
         self.infer_engine, self.max_turns = infer_engine, max_turns
         self._tokenizer = kwargs.get("tokenizer") or getattr(infer_engine, "tokenizer", None)
+        self._template = kwargs.get("template")
 
     def __getattr__(self, name: str) -> Any:
         if name == "tokenizer":  # not a property, since subclasses assign it
@@ -58,9 +54,40 @@ class MultiTurnScheduler:
     async def on_trajectory_end(self, infer_request: Any) -> None:
         """Release what the trajectory held, however it ended. ms-swift has no such hook."""
 
+    def prepare_response_continuation(self, response_choice: Any) -> tuple[list[int], list[int], list[float]]:
+        """The reply's ids, loss mask and log-probs, for a `step` that adds to them."""
+        token_ids = list(response_choice.token_ids)
+        return token_ids, [1] * len(token_ids), self._extract_logprobs_from_choice(response_choice)
+
     @staticmethod
     def _extract_logprobs_from_choice(response_choice: Any) -> list[float]:
         return [entry["logprob"] for entry in response_choice.logprobs["content"]]
+
+
+@dataclass
+class _View:
+    """What a scheduler sees of an episode. There each reply begins with the markup that the template wrote for it."""
+
+    request: RolloutInferRequest
+    first: RolloutInferRequest
+    opening: str = ""
+    replies: set[int] = field(default_factory=set)  # the places of the model's messages
+
+    def show(self, messages: list[Message]) -> bool:
+        """Returns whether the last message is a new reply, and not an earlier one that went on."""
+        is_new = len(messages) - 1 not in self.replies
+        self.replies.add(len(messages) - 1)
+        self.request.messages = self._edited(messages, lambda text: self.opening + text)
+        return is_new
+
+    def messages(self) -> list[Message]:
+        for name in FIXED_FIELDS:
+            if (value := getattr(self.request, name, None)) and value != getattr(self.first, name):
+                raise Failed(f"changed the request's {name}. Only its messages can change")
+        return self._edited(_texts(self.request.messages), lambda text: text.removeprefix(self.opening))
+
+    def _edited(self, messages: list[Message], edit: Callable[[str], str]) -> list[Message]:
+        return [m | ({"content": edit(m["content"])} if i in self.replies else {}) for i, m in enumerate(messages)]
 
 
 class Scheduled:
@@ -72,26 +99,30 @@ class Scheduled:
         self._waiter = Waiter()
 
     def start(self, episode: Episode) -> None:
-        row = deepcopy(episode.prompt.columns) | {"messages": deepcopy(episode.messages)}
-        episode.state = RolloutInferRequest(deepcopy(episode.messages), row)
-        self._call("on_trajectory_start", [episode.state])
-        episode.begin(_texts(episode.state.messages))
+        request = request_of(episode)
+        view = episode.state = _View(request, deepcopy(request))
+        self._call("on_trajectory_start", [request])
+        episode.begin(view.messages())
+        view.opening = opening(episode.seams.tokenizer, episode.token_ids)
 
     def respond(self, episode: Episode, is_last: bool) -> bool:
-        request = episode.state
-        request.messages = [dict(message) for message in episode.messages]
-        choice = _choice(episode)
-        result = self._outcome("on_turn_end", episode, request, choice, episode.turn)
-        finished = self._call("check_finished", request, choice, episode.turn)
+        view: _View = episode.state
+        is_new = view.show(episode.messages)
+        arguments = view.request, choice_of(episode, view.opening * is_new), episode.turn
+        result = self._outcome("on_turn_end", episode, *arguments)
+        finished = self._call("check_finished", *arguments)
         goes_on = not (result.get("done", finished) or is_last)
         if goes_on:
-            result |= self._outcome("step", episode, request, choice, episode.turn)
-            episode.state = result.get("infer_request", request)
-        _apply(episode, _texts(episode.state.messages), result, goes_on)
+            result |= self._outcome("step", episode, *arguments)
+            view.request = result.get("infer_request", view.request)
+        if is_new:
+            episode.scheduled_ids.append(episode.seams.encode(view.opening))
+        episode.scheduled_ids[-1] += _reply_ids(episode, result)
+        _apply(episode, view.messages(), result, goes_on)
         return goes_on
 
     def end(self, episode: Episode) -> None:
-        self._call("on_trajectory_end", episode.state)
+        self._call("on_trajectory_end", episode.state.request)
 
     def close(self) -> None:
         self._waiter.close()
@@ -119,7 +150,8 @@ def _build(name: str, args: TurnArguments, tokenizer: Any) -> MultiTurnScheduler
             raise UserError(f"The scheduler {name} defines `{method}`, but rlft runs the turns itself. Use `step`.")
     holder = SimpleNamespace(tokenizer=tokenizer)  # schedulers reach the tokenizer through ms-swift's engine
     engine = SimpleNamespace(tokenizer=tokenizer, template=holder, default_template=holder)
-    offered = {"infer_engine": engine, "max_turns": args.max_turns, "tokenizer": tokenizer, "gym_env": args.gym_env}
+    offered = {"infer_engine": engine, "max_turns": args.max_turns, "tokenizer": tokenizer, "template": holder}
+    offered |= {"gym_env": args.gym_env} if args.gym_env else {}
     parameters = inspect.signature(kind).parameters
     takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
     try:
@@ -134,21 +166,15 @@ def _build(name: str, args: TurnArguments, tokenizer: Any) -> MultiTurnScheduler
     return scheduler
 
 
-def _choice(episode: Episode) -> SimpleNamespace:
-    completion = episode.completion
-    return SimpleNamespace(
-        index=0,
-        message=SimpleNamespace(role="assistant", content=episode.text, tool_calls=None),
-        finish_reason=completion.finish_reason,
-        token_ids=list(completion.token_ids),
-        logprobs={"content": [{"logprob": logprob} for logprob in completion.logprobs]},
-    )
-
-
 def _texts(messages: list[Message]) -> list[Message]:
     if not messages or not all(isinstance(message["content"], str | None) for message in messages):
         raise Failed("left no messages, or one whose content is not text")
     return [message | {"content": message["content"] or ""} for message in messages]
+
+
+def _reply_ids(episode: Episode, result: dict[str, Any]) -> list[int]:
+    given = result.get("response_token_ids")
+    return list(episode.completion.token_ids if given is None else given)
 
 
 def _apply(episode: Episode, messages: list[Message], result: dict[str, Any], goes_on: bool) -> None:
@@ -160,7 +186,7 @@ def _apply(episode: Episode, messages: list[Message], result: dict[str, Any], go
     # As in ms-swift, the ids decide what the model reads. Without them, only text added to the reply is encoded.
     added = reply["content"][len(before) :] if token_ids is None and reply["content"].startswith(before) else ""
     if token_ids is not None or loss_mask is not None:
-        token_ids = list(episode.completion.token_ids if token_ids is None else token_ids)
+        token_ids = _reply_ids(episode, result)
         episode.edit_reply(token_ids, [True] * len(token_ids) if loss_mask is None else list(map(bool, loss_mask)))
     episode.messages[-1] = reply
     if new == [{"role": "assistant", "content": ""}]:  # how older schedulers ask the model to go on

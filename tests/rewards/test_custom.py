@@ -35,7 +35,7 @@ def test_swift_plugins_run_unchanged(job, module):
             def __call__(self, completions, answer, **kwargs):
                 get_logger().info_once("scoring")
                 assert type(completions[0]) is str and kwargs["messages"][0][-1]["content"] == completions[0]
-                assert kwargs["response_token_ids"][0] == [[5, 5]] and kwargs["is_truncated"][0] is False
+                assert kwargs["response_token_ids"][0] == [5, 5] and kwargs["is_truncated"][0] is False
                 self.calls += 1
                 step = kwargs["trainer_state"].global_step
                 return [self.args.max_completion_length + 100 * self.calls + 10 * step + int(a[-1]) for a in answer]
@@ -154,7 +154,7 @@ def test_what_a_reward_returns_is_checked(job, returned, message):
         ("no_such_module.f", None, "No module named 'no_such_module'"),
         ("math.pi", None, "is a float, not a function"),
         ("format", "x = 1\n1 / 0", r"ZeroDivisionError: division by zero \(at .*plugin.py:2\)"),
-        ("format", "from swift.llm import register_dataset\nregister_dataset()", "no equivalent of swift.llm.register"),
+        ("format", "from swift.llm import register_model\nregister_model()", "no equivalent of swift.llm.register"),
         (lambda completions, anser: [], None, r"takes 'anser'.*The columns are \['question', 'answer'\]"),
         (lambda completion: [], None, "Did you mean completions.*YOUR_COLUMN"),
         (lambda completions, solution: [], None, """--columns '{"answer": "solution"}'"""),

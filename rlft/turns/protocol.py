@@ -1,0 +1,79 @@
+"""A request and a reply, in the shapes that ms-swift's schedulers and environments read."""
+
+import json
+from contextlib import suppress
+from copy import deepcopy
+from dataclasses import dataclass, field
+from functools import cached_property
+from types import SimpleNamespace
+from typing import Any
+from uuid import uuid4
+
+from rlft.data.layouts import Message, structured
+from rlft.rewards.sample import new_request_id
+from rlft.rewards.shown import default_system, row_of, with_system
+from rlft.turns.episode import Episode
+
+# Fields that would change the prompt, which is only ever rendered from the row and the messages.
+FIXED_FIELDS = ("images", "audios", "videos", "objects", "tools", "chat_template_kwargs")
+
+
+@dataclass
+class RolloutInferRequest:
+    messages: list[Message]
+    data_dict: dict[str, Any] = field(default_factory=dict)  # the dataset's row
+    uuid: str = field(default_factory=new_request_id)
+    images: list = field(default_factory=list)
+    audios: list = field(default_factory=list)
+    videos: list = field(default_factory=list)
+    objects: dict = field(default_factory=dict)
+    tools: list | None = None
+    chat_template_kwargs: dict = field(default_factory=dict)
+    add_eos: bool | None = None
+
+
+def request_of(episode: Episode) -> RolloutInferRequest:
+    row = {name: value for name, value in row_of(episode.prompt).items() if value is not None}
+    row |= {"messages": episode.messages} | (structured(row, "data_dict", dict) if row.get("data_dict") else {})
+    messages = with_system(episode.messages, default_system(episode.seams.template, episode.variables))
+    variables = deepcopy(episode.variables)
+    tools = variables.pop("tools", None)
+    return RolloutInferRequest(
+        deepcopy(messages), deepcopy(row), episode.request_id, tools=tools, chat_template_kwargs=variables
+    )
+
+
+def choice_of(episode: Episode, opening: str) -> SimpleNamespace:
+    completion = episode.completion
+    return SimpleNamespace(
+        index=0,
+        message=_Reply(episode, opening),
+        finish_reason=completion.finish_reason,
+        token_ids=list(completion.token_ids),
+        logprobs={"content": [{"logprob": logprob} for logprob in completion.logprobs]},
+        routed_experts=None,
+    )
+
+
+class _Reply:
+    def __init__(self, episode: Episode, opening: str) -> None:
+        self.role, self.content, self.reasoning_content = "assistant", opening + episode.text, None
+        self._tokenizer, self._tools = episode.seams.tokenizer, episode.variables.get("tools")
+        self._context, self._ids = episode.token_ids[: episode.spans[-1].start], episode.completion.token_ids
+
+    @cached_property
+    def tool_calls(self) -> list[SimpleNamespace] | None:
+        """None also for a malformed call, and for a model whose calls have no known form."""
+        from trl.chat_template_utils import add_response_schema
+
+        with suppress(ValueError, TypeError, KeyError, AttributeError, RecursionError):
+            if getattr(self._tokenizer, "response_template", None) is None:
+                add_response_schema(self._tokenizer)
+            reply = self._tokenizer.parse_response(self._ids, prefix=self._context, tools=self._tools)
+            return [_tool_call(call.get("function", call)) for call in reply["tool_calls"]] or None
+        return None
+
+
+def _tool_call(call: dict[str, Any]) -> SimpleNamespace:
+    function = SimpleNamespace(name=call["name"], arguments=json.dumps(call.get("arguments") or {}, ensure_ascii=False))
+    return SimpleNamespace(function=function, type="function", id=f"toolcall-{uuid4().hex}")
