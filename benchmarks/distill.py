@@ -33,7 +33,8 @@ def save_teacher(shape: str, folder: str) -> None:
 
 
 def time_gkd(case: Case, model: str, teacher: str) -> dict[str, float]:
-    options = dict(rlhf_type="gkd", teacher_model=teacher, lmbda=1, loss_type="grpo")  # the last is the default
+    options = dict(rlhf_type="gkd", teacher_model=teacher, lmbda=1, gradient_accumulation_steps=1)
+    options |= {"loss_type": "grpo"}  # the default
     return time_rlft(replace(case, rlft=options | case.rlft), model, sample=False)
 
 

@@ -12,6 +12,7 @@ dataset: openai/gsm8k:main
 val_dataset: openai/gsm8k:main#256  # from the test split
 reward_funcs: accuracy  # only measured
 per_device_train_batch_size: 64
+gradient_accumulation_steps: 1
 max_completion_length: 512
 num_train_epochs: 1
 save_steps: 50

@@ -11,6 +11,7 @@ external_plugins: examples/custom_reward.py
 reward_funcs: iso_date  # only measured
 tuner_type: lora
 per_device_train_batch_size: 8
+gradient_accumulation_steps: 1
 max_completion_length: 24
 learning_rate: 5e-4
 max_steps: 20

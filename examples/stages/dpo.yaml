@@ -10,6 +10,7 @@ split_dataset_ratio: 0.25
 tuner_type: lora
 learning_rate: 1e-4
 per_device_train_batch_size: 4
+gradient_accumulation_steps: 1
 gradient_checkpointing: false
 num_train_epochs: 2
 output_dir: output/dpo

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from rlft.arguments.grpo import GRPOArguments
 from rlft.arguments.optimization import OptimizationArguments
 
+MOST_ROWS = 2**20  # in a step or a rollout
+
 
 @dataclass(frozen=True)
 class BatchPlan:
@@ -21,7 +23,7 @@ class BatchPlan:
 
 def plan_batch(optimization: OptimizationArguments, grpo: GRPOArguments, world_size: int) -> BatchPlan:
     """Fill in the sizes that were not given. `batch_problems` says whether the result is sound."""
-    accumulation, group = optimization.gradient_accumulation_steps, grpo.num_generations
+    accumulation, group = optimization.gradient_accumulation_steps or 1, grpo.num_generations
     micro_batches = grpo.steps_per_generation or accumulation
     if optimization.per_device_train_batch_size:
         device_rows = optimization.per_device_train_batch_size
@@ -42,10 +44,19 @@ def plan_batch(optimization: OptimizationArguments, grpo: GRPOArguments, world_s
     )
 
 
+def too_many_rows(rows: int) -> str:
+    return (
+        f"A batch of {rows:,} rows is more than the limit of {MOST_ROWS:,}. Lower --per_device_train_batch_size, "
+        "--gradient_accumulation_steps or, where they apply, --steps_per_generation and --generation_batch_size."
+    )
+
+
 def batch_problems(plan: BatchPlan, grpo: GRPOArguments) -> Iterator[str]:
     rows, group, micro_batches = plan.rollout_rows, grpo.num_generations, grpo.steps_per_generation or 1
     micro_batch = f"--per_device_train_batch_size {plan.device_rows} x {plan.world_size} device(s)"
-    if rows % plan.micro_batch_rows:
+    if (largest := max(rows, plan.step_rows)) > MOST_ROWS:
+        yield too_many_rows(largest)
+    elif rows % plan.micro_batch_rows:
         multiple = math.lcm(plan.micro_batch_rows, group)
         yield (
             f"--generation_batch_size {rows} is not a whole number of micro-batches of {plan.micro_batch_rows} "

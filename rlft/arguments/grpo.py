@@ -6,23 +6,31 @@ from dataclasses import dataclass
 from rlft.arguments.fields import Group, option
 
 SYNC = {"sync_ref_model": (True,)}
+LARGEST_GROUP = 16_384
+MOST_REPEATS = 1000
 
 
 @dataclass(frozen=True, kw_only=True)
 class GRPOArguments(Group):
     """GRPO"""
 
-    num_generations: int = option(8, "Completions per prompt. In gkd the default is 1.", at_least=1)
+    num_generations: int = option(
+        8, "Completions per prompt. In gkd the default is 1.", at_least=1, at_most=LARGEST_GROUP
+    )
     steps_per_generation: int | None = option(
         None, "Micro-batches sampled at once. Default: gradient_accumulation_steps.", at_least=1
     )
     generation_batch_size: int | None = option(
         None, "Completions sampled at once, over all devices: another way to set steps_per_generation.", at_least=1
     )
-    num_iterations: int = option(1, "Times that each completion is trained on.", at_least=1)
+    num_iterations: int = option(1, "Times that each completion is trained on.", at_least=1, at_most=MOST_REPEATS)
     dynamic_sample: bool = option(False, "Replace groups whose rewards are all equal with new ones.")
     max_resample_times: int = option(
-        3, "The most extra batches drawn to replace them.", at_least=1, only_if={"dynamic_sample": (True,)}
+        3,
+        "The most extra batches drawn to replace them.",
+        at_least=1,
+        at_most=MOST_REPEATS,
+        only_if={"dynamic_sample": (True,)},
     )
     async_generate: bool = option(
         False, "Sample the next batch during the update, with weights up to one batch old. Needs vLLM or LMDeploy."
@@ -50,5 +58,7 @@ class SamplingArguments(Group):
     )
     temperature: float = option(0.9, "Temperature of the policy, in sampling and in the loss.", above=0)
     top_p: float = option(1.0, "Sample from the most likely tokens that hold this probability.", above=0, at_most=1)
-    top_k: int = option(-1, "Sample from this many most likely tokens; -1 or 0 means all.", at_least=-1)
+    top_k: int = option(
+        -1, "Sample from this many most likely tokens; -1 or 0 means all.", at_least=-1, at_most=2**31 - 1
+    )
     stop_words: tuple[str, ...] = option((), "Texts that end a completion, besides the model's own stop tokens.")

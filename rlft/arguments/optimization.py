@@ -1,5 +1,6 @@
 """How many completions make a step, and how a step changes the weights."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Literal, Self
@@ -7,6 +8,8 @@ from typing import Literal, Self
 from rlft.arguments.fields import Group, option
 
 LEARNING_RATES = {"lora": 1e-4, "full": 1e-5}
+STEP_ROWS = 16  # the default of every method but GRPO
+MOST_EPOCHS = 1_000_000
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -18,8 +21,12 @@ class OptimizationArguments(Group):
         "Completions per device in one micro-batch. Default: the smallest size that gives whole groups.",
         at_least=1,
     )
-    gradient_accumulation_steps: int = option(1, "Micro-batches per optimizer step.", at_least=1)
-    num_train_epochs: float = option(3.0, "Passes over the prompts.", above=0)
+    gradient_accumulation_steps: int | None = option(
+        None,
+        f"Micro-batches per optimizer step. Default: 1 in grpo, else enough for {STEP_ROWS} rows over all devices.",
+        at_least=1,
+    )
+    num_train_epochs: float = option(3.0, "Passes over the prompts.", above=0, at_most=MOST_EPOCHS)
     max_steps: int = option(-1, "Optimizer steps; overrides num_train_epochs unless it is -1.", at_least=-1)
     learning_rate: float | None = option(None, "Peak learning rate. Default: 1e-4 with LoRA, else 1e-5.", at_least=0)
     lr_scheduler_type: Literal["cosine", "linear", "constant", "constant_with_warmup"] = option(
@@ -33,6 +40,11 @@ class OptimizationArguments(Group):
     adam_epsilon: float = option(1e-8, "AdamW's epsilon.", above=0)
     max_grad_norm: float = option(1.0, "Clip the gradient to this norm; 0 turns clipping off.", at_least=0)
     seed: int = option(42, "Seed of the sampling and of new adapter weights.", at_least=0)
+
+    def accumulating(self, step_rows: int, device_rows: int, devices: int) -> Self:
+        """Unless the number of micro-batches was given, take enough of them for a step of this size."""
+        steps = self.gradient_accumulation_steps or math.ceil(step_rows / (device_rows * devices))
+        return replace(self, per_device_train_batch_size=device_rows, gradient_accumulation_steps=steps)
 
     def for_tuner(self, tuner_type: str) -> Self:
         return replace(self, learning_rate=LEARNING_RATES[tuner_type]) if self.learning_rate is None else self

@@ -5,6 +5,7 @@ from pathlib import PurePath
 from typing import Literal, Self
 
 from rlft.arguments.fields import Group, option
+from rlft.arguments.grpo import LARGEST_GROUP
 
 Strategy = Literal["no", "steps", "epoch"]
 
@@ -21,7 +22,7 @@ class EvaluationArguments(Group):
         None, "Steps between evaluations. Default: save_steps.", at_least=1, only_if={"eval_strategy": ("steps",)}
     )
     num_generations_eval: int | None = option(
-        None, "Completions per held-out prompt. Default: num_generations.", at_least=1
+        None, "Completions per held-out prompt. Default: num_generations.", at_least=1, at_most=LARGEST_GROUP
     )
 
     def beside(self, output: "OutputArguments") -> Self:

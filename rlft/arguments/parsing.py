@@ -8,7 +8,7 @@ from functools import reduce
 from typing import Any, TypeVar, get_origin
 
 from rlft.arguments.fields import REQUIRED, Group, Option, inner_groups, options_of
-from rlft.arguments.swift import current_value, sort_flags
+from rlft.arguments.swift import OLD_NAMES, current_value, sort_flags
 from rlft.arguments.values import describe_condition, did_you_mean, read_value
 from rlft.console import as_text
 from rlft.errors import UserError
@@ -86,7 +86,8 @@ def value_of(job: Group, name: str) -> Any:
 
 def _names(options: Mapping[str, Option]) -> dict[str, str]:
     """Each accepted name, with the option that it sets."""
-    return {alias: name for name, option in options.items() for alias in (*option.spec.aliases, name)}
+    names = {alias: name for name, option in options.items() for alias in (*option.spec.aliases, name)}
+    return {old: name for old, name in OLD_NAMES.items() if name in options} | names
 
 
 def _by_name(

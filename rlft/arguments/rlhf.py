@@ -16,14 +16,14 @@ from rlft.arguments.grpo import GRPOArguments, SamplingArguments
 from rlft.arguments.idle import idle_notices
 from rlft.arguments.model import ModelArguments, TunerArguments
 from rlft.arguments.objective import ObjectiveArguments
-from rlft.arguments.optimization import OptimizationArguments, PerformanceArguments
+from rlft.arguments.optimization import STEP_ROWS, OptimizationArguments, PerformanceArguments
 from rlft.arguments.output import EvaluationArguments, OutputArguments
 from rlft.arguments.parsing import refuse
 from rlft.arguments.resuming import CheckpointArguments, fits, resume_notices, resume_problems, step_shape
 from rlft.arguments.reward import RewardArguments
 from rlft.arguments.saved import Saved
 from rlft.arguments.turns import TurnArguments
-from rlft.arguments.values import did_you_mean, join_words
+from rlft.arguments.values import hint_for_choice, join_words
 from rlft.arguments.versions import version_problems
 from rlft.arguments.world import world_size
 from rlft.errors import UserError
@@ -95,26 +95,27 @@ class RLHFArguments(Group):
         return self.checkpoint.source(str(self.output.output_dir))
 
     def resolved(self) -> Self:
-        return replace(self, output=self.output.for_model(self.model.model))._with_batch_devices()._with_defaults()
+        return replace(self, output=self.output.for_model(self.model.model))._with_batch()._with_defaults()
 
-    def _with_batch_devices(self) -> Self:
+    def _with_batch(self) -> Self:
         """A run that goes on with its old options keeps its batch, on any number of ranks."""
-        if self.distributed.batch_devices:
-            return self
-        with suppress(UserError):  # `problems` reports it
-            if (saved := self.resume_source()) and isinstance(devices := saved.options.get("batch_devices"), int):
-                as_before = replace(self, distributed=replace(self.distributed, batch_devices=max(1, devices)))
-                if fits(saved, as_before.step_shape):
-                    return as_before
-        return replace(self, distributed=replace(self.distributed, batch_devices=world_size()))
+        saved, devices = resumed(self), self.distributed.batch_devices
+        if not devices and saved and isinstance(before := saved.options.get("batch_devices"), int):
+            as_before = self._on_devices(max(1, before), saved)
+            if fits(saved, as_before.step_shape):
+                return as_before
+        return self._on_devices(devices or world_size(), saved)
+
+    def _on_devices(self, devices: int, saved: Saved | None) -> Self:
+        job = replace(self, distributed=replace(self.distributed, batch_devices=devices))
+        rows = default_step_rows(saved) if self.rlhf_type == "gkd" else 1
+        return replace(job, optimization=self.optimization.accumulating(rows, job._plan.device_rows, devices))
 
     def _with_defaults(self) -> Self:
         batch = self.batch
         return replace(
             self,
-            optimization=replace(
-                self.optimization.for_tuner(self.tuner.tuner_type), per_device_train_batch_size=batch.device_rows
-            ),
+            optimization=self.optimization.for_tuner(self.tuner.tuner_type),
             grpo=replace(
                 self.grpo,
                 steps_per_generation=self.grpo.steps_per_generation or batch.rollout_rows // batch.micro_batch_rows,
@@ -171,6 +172,17 @@ class RLHFArguments(Group):
             yield "--fsdp has no effect in one process. Set NPROC_PER_NODE, or use --fsdp_offload true."
 
 
+def resumed(job: Any) -> Saved | None:
+    """The checkpoint that a training job goes on from, while its options are still unchecked."""
+    with suppress(UserError):  # `problems` reports it
+        return job.resume_source()
+    return None
+
+
+def default_step_rows(saved: Saved | None) -> int:
+    return saved.batch.get("step_rows", STEP_ROWS) if saved else STEP_ROWS
+
+
 def check_loss_type(args: RLHFArguments) -> None:
     """A plugin can register an objective, so a job with plugins is checked again once they are loaded."""
     refuse(list(_loss_type_problems(args.objective.loss_type)))
@@ -182,4 +194,4 @@ def _loss_type_problems(loss_type: str) -> Iterator[str]:
 
 
 def _not_a_choice(name: str, value: str, choices: list[str]) -> str:
-    return f"--{name} takes {join_words(choices, 'or')}, not {value!r}.{did_you_mean(value, choices)}"
+    return f"--{name} takes {join_words(choices, 'or')}, not {value!r}.{hint_for_choice(value, choices)}"

@@ -4,17 +4,19 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Literal, Self
 
+from rlft.arguments.batch import MOST_ROWS, too_many_rows
 from rlft.arguments.checkpoint import PROMPTING, recover
 from rlft.arguments.data import DataArguments
 from rlft.arguments.distributed import RankArguments
 from rlft.arguments.fields import Group, option, options_of
 from rlft.arguments.idle import idle_notices
 from rlft.arguments.model import ModelArguments, TunerArguments
-from rlft.arguments.optimization import OptimizationArguments
+from rlft.arguments.optimization import MOST_EPOCHS, OptimizationArguments
 from rlft.arguments.output import EvaluationArguments, OutputArguments
 from rlft.arguments.resuming import CheckpointArguments, resume_notices, resume_problems
-from rlft.arguments.rlhf import RLHF_TYPES, RLHFArguments
+from rlft.arguments.rlhf import RLHF_TYPES, RLHFArguments, default_step_rows, resumed
 from rlft.arguments.saved import Saved
+from rlft.arguments.swift import is_empty
 from rlft.arguments.versions import version_problems
 from rlft.arguments.world import world_size
 
@@ -39,8 +41,8 @@ class StageOptimization(OptimizationArguments):
     per_device_train_batch_size: int | None = option(
         None, "Rows per device in one micro-batch. Default: 1, or 2 for kto.", at_least=1
     )
-    num_train_epochs: float = option(3.0, "Passes over the rows.", above=0)
-    seed: int = option(42, "Seed of new weights.", at_least=0)
+    num_train_epochs: float = option(3.0, "Passes over the rows.", above=0, at_most=MOST_EPOCHS)
+    seed: int = option(42, "Seed of new weights.", at_least=0, at_most=2**32 - 1)
     gradient_checkpointing: bool = option(True, "Recompute activations to save memory.")
 
 
@@ -68,6 +70,7 @@ class StageArguments(Group):
 
     method: ClassVar[str]
     smallest_batch: ClassVar[int] = 1
+    implied: ClassVar[dict[str, str]] = {}  # ms-swift's flags, with the values that the stage has anyway
 
     model: ModelArguments
     tuner: TunerArguments
@@ -89,6 +92,8 @@ class StageArguments(Group):
     def foreign(cls, flags: dict[str, Any]) -> tuple[list[str], list[str], dict[str, Any]]:
         notices, refusals, others = [], [], {}
         for name, value in flags.items():
+            if name in cls.implied and value == cls.implied[name]:
+                continue
             owner = next((method for method in TRAINING_JOBS if _takes(method, name)), None)
             if not owner:
                 others[name] = value
@@ -96,16 +101,18 @@ class StageArguments(Group):
                 notices.append(f"--{name} has no effect on {cls.method}.")
             elif name == "rlhf_type":
                 refusals.append("--rlhf_type is an option of `rlft rlhf`, and this is `rlft sft`.")
+            elif is_empty(value):
+                continue
             elif name == "ref_adapters" and cls.method in ("dpo", "kto"):
                 refusals.append(f"{cls.method}'s reference is --model with its --adapters. Drop --ref_adapters.")
-            elif value is not None:
+            else:
                 refusals.append(f"--{name} is not available for {cls.method}. It is an option of {owner}.")
         return notices, refusals, others
 
     @property
     def step_rows(self) -> int:
         sizes = self.optimization
-        return (sizes.per_device_train_batch_size or 1) * sizes.gradient_accumulation_steps * world_size()
+        return (sizes.per_device_train_batch_size or 1) * (sizes.gradient_accumulation_steps or 1) * world_size()
 
     @property
     def step_shape(self) -> dict[str, int]:
@@ -115,18 +122,21 @@ class StageArguments(Group):
         return self.checkpoint.source(str(self.output.output_dir))
 
     def resolved(self) -> Self:
+        job = replace(self, output=self.output.for_model(self.model.model))
         rows = self.optimization.per_device_train_batch_size or self.smallest_batch
+        optimization = self.optimization.accumulating(default_step_rows(resumed(job)), rows, world_size())
         evaluation = self.evaluation.beside(self.output)
         return replace(
-            self,
-            optimization=replace(self.optimization.for_tuner(self.tuner.tuner_type), per_device_train_batch_size=rows),
+            job,
+            optimization=optimization.for_tuner(self.tuner.tuner_type),
             evaluation=replace(evaluation, per_device_eval_batch_size=evaluation.per_device_eval_batch_size or rows),
-            output=self.output.for_model(self.model.model),
         )
 
     def problems(self) -> Iterator[str]:
         if not self.data.dataset:
             yield "--dataset is required: a file, a folder or a hub id with the rows to learn from."
+        if self.step_rows > MOST_ROWS:
+            yield too_many_rows(self.step_rows)
         yield from self.tuner.problems_with(self.model)
         yield from resume_problems(self)
         yield from version_problems("trl")
@@ -150,6 +160,7 @@ class DPOArguments(StageArguments):
     """DPO"""
 
     method = "dpo"
+    implied: ClassVar = {"loss_scale": "last_round"}
 
     rlhf_type: Literal["dpo"] = option("dpo", "Prefer each chosen reply to its rejected one.")
     beta: float = option(0.1, "How closely the model is held to the one that the run began with.", above=0)
@@ -164,6 +175,7 @@ class KTOArguments(StageArguments):
     """KTO"""
 
     method = "kto"
+    implied: ClassVar = {"loss_scale": "last_round", "loss_type": "kto"}
     smallest_batch = 2
 
     rlhf_type: Literal["kto"] = option("kto", "Learn from replies that are each labelled good or bad.")
@@ -189,6 +201,7 @@ class RMArguments(StageArguments):
     """Reward model"""
 
     method = "rm"
+    implied: ClassVar = {"loss_scale": "last_round", "task_type": "seq_cls"}
 
     rlhf_type: Literal["rm"] = option("rm", "Train a classifier that scores chosen replies above rejected ones.")
     center_rewards_coefficient: float | None = option(None, "Weight of a term that centres scores on 0.", at_least=0)

@@ -7,6 +7,7 @@ import math
 import operator
 import os
 import reprlib
+from collections import Counter
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from decimal import Decimal
@@ -21,6 +22,15 @@ NOTHING = ("none", "null")
 LARGEST_INTEGER = 2**63 - 1
 NAMES = {bool: "true or false", int: "a whole number", float: "a number", str: "text", dict: "a JSON mapping"}
 BOUNDS = {"at_least": operator.ge, "above": operator.gt, "at_most": operator.le, "below": operator.lt}
+METHODS = {
+    **{name: f"--rlhf_type {name}" for name in ("grpo", "gkd", "dpo", "kto")},
+    **{name: f"--rlhf_type grpo --loss_type {name}" for name in ("dapo", "dr_grpo", "cispo", "sapo", "bnpo")},
+    **{name: f"--rlhf_type grpo --advantage_estimator {name}" for name in ("rloo", "reinforce_plus_plus")},
+    "gspo": "--rlhf_type grpo --importance_sampling_level sequence",
+    "gdpo": "--rlhf_type grpo --scale_rewards gdpo",
+    "qlora": "--tuner_type lora --quant_method bnb",
+    "sft": "the command `rlft sft`",
+}
 
 
 def read_value(option: Option, written: Any) -> Any:
@@ -102,7 +112,7 @@ def _mismatch(option: Option, written: Any) -> str:
         return f"{wanted}."
     choices = [str(choice) for choice in choices_of(option.type)]
     words = written if isinstance(written, list | tuple) else [written]
-    hint = "".join(did_you_mean(word, choices) for word in words if isinstance(word, str) and word not in choices)
+    hint = "".join(hint_for_choice(word, choices) for word in words if isinstance(word, str) and word not in choices)
     if len(words) > 1 and str in (option.type, *get_args(option.type)) and get_origin(option.type) is not tuple:
         hint = " Put quotes around text that has spaces."
     shown = reprlib.Repr()
@@ -112,8 +122,18 @@ def _mismatch(option: Option, written: Any) -> str:
 
 def did_you_mean(word: str, known: Iterable[str], prefix: str = "") -> str:
     """A sentence with the nearest known name, to append to a message, or nothing if none is near."""
-    nearest = difflib.get_close_matches(word[:100].lower(), list(known), n=1)
+    word = word[:100].lower()
+    if len(word) <= 4:  # two acronyms that differ in a letter name different things
+        known = [name for name in known if not Counter(word) - Counter(name) or name in word]
+    nearest = difflib.get_close_matches(word, list(known), n=1)
     return f" Did you mean {prefix}{nearest[0]}?" if nearest else ""
+
+
+def hint_for_choice(word: str, choices: Iterable[str]) -> str:
+    """A method's name under the wrong option is no typo."""
+    if (method := word.lower()) in METHODS and method not in choices:
+        return f" For {method}, give {METHODS[method]}."
+    return did_you_mean(word, choices)
 
 
 def choices_of(kind: Any) -> tuple[Any, ...]:

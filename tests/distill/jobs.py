@@ -27,4 +27,4 @@ def write_rows(folder, rows):
 
 def gkd(model_dir, folder, rows=LESSONS, **overrides):
     job = dict(rlhf_type="gkd", dataset=write_rows(folder, rows), reward_funcs=[], num_generations=1)
-    return options(model_dir, folder, **job | overrides)
+    return options(model_dir, folder, **job | {"gradient_accumulation_steps": 1} | overrides)

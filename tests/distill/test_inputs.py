@@ -22,7 +22,7 @@ def test_gkd_has_its_own_defaults_which_survive_a_checkpoint():
     notices = []
     args = parse(RLHFArguments, GKD, notify=notices.append)
     assert (args.objective.beta, args.distillation.lmbda, args.sampling.temperature) == (0.5, 0.5, 0.9)
-    assert (args.grpo.num_generations, args.batch.step_rows) == (1, 1)
+    assert (args.grpo.num_generations, args.batch.step_rows) == (1, 16)
     assert parse(RLHFArguments, to_dict(args), notify=notices.append) == args
     assert notices == []
 

@@ -16,7 +16,7 @@ def test_a_recipe_trains(name, model_dir, teacher_dir, tmp_path, monkeypatch):
     monkeypatch.chdir(Path(__file__).parents[2])
     options, _ = read_recipe(f"examples/{name}.yaml")
     if "gsm8k" in options["dataset"]:
-        rows = [{"question": f"What is {n} + 1?", "answer": f"Add one.\n#### {n + 1}"} for n in range(8)]
+        rows = [{"question": f"What is {n} + 1?", "answer": f"Add one.\n#### {n + 1}"} for n in range(10)]
         (data,) = write_rows(tmp_path, rows)
         options |= dict(dataset=data, val_dataset=f"{data}#2")
     small = dict(per_device_train_batch_size=8, max_completion_length=8, max_steps=2, reward_workers=0)

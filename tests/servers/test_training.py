@@ -54,7 +54,8 @@ def test_sampling_during_the_update_is_one_step_behind(job):
 @pytest.mark.parametrize("mode", ["colocate"])
 def test_distillation_samples_from_the_student(job, tmp_path):
     teacher = save_model(tmp_path / "teacher", seed=1)
-    log = read_log(rlft.rlhf(**job | {"rlhf_type": "gkd", "teacher_model": teacher, "lmbda": 1}).folder)
+    gkd = {"rlhf_type": "gkd", "teacher_model": teacher, "lmbda": 1, "gradient_accumulation_steps": 1}
+    log = read_log(rlft.rlhf(**job | gkd).folder)
     assert all(line["divergence"] > 0 and line["rollout/logprob_gap"] < 1e-4 for line in log)
 
 

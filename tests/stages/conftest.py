@@ -13,6 +13,7 @@ def options(model_dir, tmp_path):
         "torch_dtype": "float32",
         "tuner_type": "full",
         "per_device_train_batch_size": 8,
+        "gradient_accumulation_steps": 1,
         "max_steps": 1,
         "logging_steps": 1,
         "lr_scheduler_type": "constant",

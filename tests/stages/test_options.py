@@ -28,7 +28,7 @@ def test_defaults_are_ms_swifts(method):
         ("dpo", "--desirable_weight 2", "It is an option of kto"),
         ("dpo", "--adapters a --ref_adapters a", "Drop --ref_adapters"),
         ("dpo", "--loss_type dapo", "--loss_type takes sigmoid"),
-        ("dpo", "--label_smoothing 0.1", "no option --label_smoothing"),
+        ("dpo", "--label_smoothing 0.1", "not support --label_smoothing"),
         ("sft", "--beta 0.1", "--beta is not available for sft"),
         ("sft", "--deepspeed zero3", "--deepspeed is not available for sft"),
         ("sft", "--resume_from_checkpoint nowhere", "there is no such folder"),
@@ -38,7 +38,7 @@ def test_defaults_are_ms_swifts(method):
         ("kto", "--per_device_train_batch_size 1", "at least 2"),
         ("rm", "--adapters a", "rlft export"),
         ("dop", "--reward_funcs accuracy", "Did you mean dpo?"),
-        ("grpo", "--reward_funcs accuracy --rpo_alpha 1", "no option --rpo_alpha"),
+        ("grpo", "--reward_funcs accuracy --rpo_alpha 1", "not support --rpo_alpha"),
     ],
 )
 def test_what_does_not_apply_is_refused_by_name(method, words, message):

@@ -93,8 +93,12 @@ def test_epochs_keep_their_short_last_batch_and_a_constant_rate_warms_up(train):
     assert sorted(path.name for path in result.folder.glob("checkpoint-*")) == ["checkpoint-2", "checkpoint-4"]
 
 
+def other_prompts(folder):
+    return write(folder / "others.jsonl", [row | {"query": "p" + row["query"]} for row in ROWS])
+
+
 def test_two_ranks_make_the_update_of_one(train, options, model_dir, tmp_path):
-    shared = options | LINEAR | {"val_dataset": options["dataset"] + "#3", "per_device_train_batch_size": 4}
+    shared = options | LINEAR | {"val_dataset": other_prompts(tmp_path) + "#3", "per_device_train_batch_size": 4}
     (recipe := tmp_path / "recipe.json").write_text(json.dumps(shared | {"output_dir": str(tmp_path / "two")}))
     variables = os.environ | {"NPROC_PER_NODE": "2", "CUDA_VISIBLE_DEVICES": ""}
     words = [sys.executable, "-m", "rlft_cli", "sft", recipe]
@@ -132,9 +136,10 @@ def test_the_reference_includes_an_earlier_adapter_and_there_is_no_dropout(train
 
 
 @pytest.mark.parametrize(("tuner", "template"), [("lora", True), ("full", False)])
-def test_a_reward_model_scores_in_grpo_as_it_did_in_training(train, options, tuner, template):
+def test_a_reward_model_scores_in_grpo_as_it_did_in_training(train, options, tmp_path, tuner, template):
     prompting = {"system": "Be brief.", "use_chat_template": template}
-    result = train("rm", tuner_type=tuner, val_dataset=options["dataset"], max_steps=3, learning_rate=1e-3, **prompting)
+    data = {"dataset": other_prompts(tmp_path), "val_dataset": options["dataset"]}
+    result = train("rm", tuner_type=tuner, max_steps=3, learning_rate=1e-3, **data, **prompting)
     assert AutoModelForSequenceClassification.from_pretrained(result.checkpoint).num_labels == 1
     scorer = RewardModel(str(result.folder / "best"), "cpu", False)
 
@@ -186,7 +191,8 @@ def test_sft_then_grpo_then_export_then_inference(train, tmp_path):
         return [float(text == "yes") for text in completions]
 
     settings = {"per_device_train_batch_size": 32, "max_completion_length": 4, "max_steps": 8, "learning_rate": 2e-3}
-    grpo = rlft.rlhf(**shared, **settings, model=sft.folder, reward_funcs=[agrees], val_dataset=data, temperature=0.5)
+    settings |= {"val_dataset": write(tmp_path / "new.jsonl", [{"query": f"q{i}"} for i in range(4, 8)])}
+    grpo = rlft.rlhf(**shared, **settings, model=sft.folder, reward_funcs=[agrees], temperature=0.5)
     before, after = grpo.evaluations[0].reward, grpo.evaluations[-1].reward
     assert 0.1 < before < after - 0.2
 

@@ -101,6 +101,7 @@ def test_the_gradient_is_that_of_the_sampled_tokens_alone(recipe):
 def test_a_student_learns_from_a_teacher_over_its_own_turns(recipe, tmp_path):
     teacher = rlft.rlhf(**recipe | {"tuner_type": "full", "max_steps": 3, "split_dataset_ratio": 0}).checkpoint
     gkd = {"rlhf_type": "gkd", "teacher_model": str(teacher), "lmbda": 1, "max_steps": 8, "learning_rate": 3e-4}
+    gkd |= {"gradient_accumulation_steps": 1}
     first, last = rlft.rlhf(**recipe | gkd | {"output_dir": str(tmp_path / "student")}).evaluations
     assert last.metrics["eval_num_turns"] > 1 and last.metrics["eval_divergence"] < first.metrics["eval_divergence"] / 2
 
