@@ -62,7 +62,7 @@ def run_job(ctx: typer.Context) -> None:
     notices: list[str] = []
     args = read_job(name, ctx.args, notify=notices.append)
     if JOBS[name].distributed and processes_to_launch() and not args.dry_run:
-        raise typer.Exit(launch([name, *ctx.args], args.distributed.ddp_timeout))  # rank 0 gives the notices
+        raise typer.Exit(launch([name, *ctx.args]))  # rank 0 gives the notices
     for line in notices:
         notice(line)
     resolve_name(JOBS[name].pipeline)(args)
@@ -87,6 +87,6 @@ def report(
 def main(words: Sequence[str] | None = None) -> None:
     try:
         app(words, prog_name="rlft")
-    except (UserError, RunError) as error:
+    except (UserError, RunError, OSError) as error:
         print(as_text(f"Error: {error}"), file=sys.stderr)
         sys.exit(2 if isinstance(error, UserError) else 1)

@@ -8,6 +8,8 @@ from rlft.arguments.world import count
 from rlft.errors import RunError, UserError
 
 MOST_THREADS = 8
+# After a signal, a save takes as long as it needs. Ranks that hang end by --ddp_timeout.
+SHUTDOWN_SECONDS = 20 * 86_400
 
 
 def torchrun_flags() -> list[str]:
@@ -24,13 +26,10 @@ def torchrun_flags() -> list[str]:
     return [*flags, f"--nnodes={nodes}", f"--node-rank={node}", f"--master-addr={address}", f"--master-port={port}"]
 
 
-def launch(words: Sequence[str], patience: int) -> int:
-    """Run `rlft WORDS...` on every rank of this machine, and return the exit status of the first that failed.
-
-    After a signal the ranks get `patience` seconds to save.
-    """
+def launch(words: Sequence[str]) -> int:
+    """Run `rlft WORDS...` on every rank of this machine, and return the exit status of the first that failed."""
     flags = torchrun_flags()
-    os.environ.setdefault("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", str(patience))
+    os.environ.setdefault("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", str(SHUTDOWN_SECONDS))
     # torchrun would give each rank one thread, and an offloaded optimizer runs on them.
     threads = min(MOST_THREADS, (os.cpu_count() or 1) // count("NPROC_PER_NODE"))
     os.environ.setdefault("OMP_NUM_THREADS", str(max(1, threads)))

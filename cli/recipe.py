@@ -9,6 +9,8 @@ from typing import Any
 
 import yaml
 
+from rlft.arguments.checkpoint import as_recorded
+from rlft.arguments.saved import ARGS
 from rlft.errors import UserError
 
 MAX_BYTES = 1 << 20
@@ -80,7 +82,8 @@ def read_recipe(path: str) -> tuple[dict[str, Any], dict[str, str]]:
         raise UserError(f"The recipe {path} must be a mapping of options, with lines such as `model: NAME`.")
     if len(options) > MAX_KEYS:
         raise UserError(f"The recipe {path} has over {MAX_KEYS} keys. Data goes after --dataset.")
-    options.pop("versions", None)  # so that a run's args.json is a recipe too
+    if options.pop("versions", None) or Path(path).name == ARGS:  # a run's args.json is a recipe too
+        options = as_recorded(options, path)
     return options, _variables(path, options.pop("env", None)) | _variables(path, options.pop("ENV", None))
 
 

@@ -127,3 +127,11 @@ def test_plugin_flags_that_change_nothing_are_accepted():
     assert len(notices) == 1 and "Ignoring --external_plugins" in notices[0]
     with pytest.raises(UserError, match="does not support --reward_model_plugin"):
         read_job("rlhf", [*flags, "genrm"])
+
+
+def test_a_runs_args_json_names_no_file_to_read(tmp_path):
+    (notes := tmp_path / "notes.txt").write_text("private")
+    options = {"model": "m", "dataset": "d", "reward_funcs": "format", "system": str(notes)}
+    for name, system in ("args.json", str(notes)), ("recipe.json", "private"):
+        (tmp_path / name).write_text(json.dumps(options))
+        assert read_job("rlhf", [str(tmp_path / name)]).data.system == system
