@@ -13,7 +13,7 @@ from rlft.data.layouts import BadRow, Chat
 from rlft.data.messages import is_trained
 from rlft.data.prompts import Scan, Selection, select_rows
 from rlft.data.reasoning import has_all_of, reply_text
-from rlft.data.replies import read_pair, read_reply, read_scalar
+from rlft.data.replies import REPLY_COLUMNS, read_pair, read_reply, read_scalar
 from rlft.data.sources import Source
 from rlft.data.split import NO_PAST, Past
 from rlft.data.template import Template
@@ -140,6 +140,7 @@ class _ExampleScan(Scan):
     """Spools each row's examples in place of the row."""
 
     limited = "row"
+    reply_columns = REPLY_COLUMNS
 
     def __init__(self, data: DataArguments, encoder: Encoder, encode: Encode, splits: tuple[str, ...]) -> None:
         super().__init__(data, encoder.template, encoder.max_tokens, splits)

@@ -70,7 +70,7 @@ def _layout(columns: tuple[str, ...]) -> _Layout:
     def first(*names: str) -> str | None:
         return next(iter(present(*names)), None)
 
-    verl = ("prompt",) if "reward_model" in by_name else ()  # its other columns are leftovers of the source
+    verl = _QUERY if "reward_model" in by_name else ()  # its other columns are leftovers of the source
     own = present(COMPOSED, *verl, *_CHAT, *_QUERY)[:1] or present(*_QUERY_ALIASES)
     if len(own) != 1 and not (len(own) == 2 and own == present("instruction", "input")):
         problem = f"{' and '.join(own)} could each be the prompt" if own else "no column is a prompt"
@@ -81,7 +81,7 @@ def _layout(columns: tuple[str, ...]) -> _Layout:
         )
     return _Layout(
         prompt=own[0],
-        alpaca_input=own[1] if own[1:] else None,
+        alpaca_input=own[-1] if len(own) == 2 else None,
         parts=() if own[0] == COMPOSED else tuple(column for column in part_columns(columns) if column not in own),
         is_chat=own[0] in present(*_CHAT),
         system=first(*_SYSTEM),
@@ -94,15 +94,19 @@ def _layout(columns: tuple[str, ...]) -> _Layout:
     )
 
 
-def unread_columns(columns: Iterable[str]) -> list[str]:
-    """Those of a dataset's columns that give neither the prompt nor the gold answer, nor a stage's replies."""
+def unread_columns(columns: Iterable[str], replies: tuple[str, ...] = ()) -> list[str]:
+    """Those that give neither the prompt nor the gold answer. A job that trains `replies` reads the first instead."""
     names = tuple(columns)
     try:
         layout = _layout(names)
     except BadRow:  # files of several layouts, or pairs of whole conversations
         read: set[str | None] = {name for name in names if name.strip().lower() in (*_PROMPTS, *REFERENCE_COLUMNS)}
     else:
-        read = {layout.prompt, layout.alpaca_input, *layout.references[:1], None if layout.is_chat else layout.history}
+        given = [name for reply in replies for name in names if name.strip().lower() == reply]
+        if layout.is_chat:  # whose last message comes before any column with another name
+            given = [name for name in given if name.strip().lower() in ("response", "completion")]
+        answer = given[:1] if replies else layout.references[:1]
+        read = {layout.prompt, layout.alpaca_input, *answer, None if layout.is_chat else layout.history}
     stages = ("chosen", "rejected", "rejected_response", "rejected_messages", "label", "margin", "reasoning_content")
     known = (*_SYSTEM, *stages, "tools", "chat_template_kwargs", "teacher_prompt", "env_config")
     return [name for name in names if name not in read and name.strip().lower() not in known]

@@ -122,7 +122,7 @@ def _call(call: Any) -> dict[str, Any]:
     if not isinstance(function, dict) or not isinstance(function.get("name"), str):
         raise BadRow(f'a tool call must look like {{"name": "...", "arguments": {{...}}}}, not {call!r:.80}')
     keys = ("arguments", "parameters", "input", "args")
-    written = next((function[key] for key in keys if not is_empty(function.get(key))), {})
+    written: Any = next((function[key] for key in keys if not is_empty(function.get(key))), {})
     arguments = parsed(written, f"the call of {function['name']}")
     if not isinstance(arguments, dict):
         raise BadRow(f"the arguments of {function['name']} must be an object, not {written!r:.80}")

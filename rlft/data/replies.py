@@ -12,6 +12,7 @@ from rlft.data.rows import BadRow, Row
 
 _REPLY = ("chosen", "response", "completion")  # in order of preference
 _REPLY_ALIASES = ("answer", "answers", "solution", "output", "target", "targets", "text", "content")
+REPLY_COLUMNS = (*_REPLY, *_REPLY_ALIASES)
 _REJECTED = ("rejected_messages", "rejected_response", "rejected")
 _SPEAKER = re.compile(r"(?:^\s*|\n\n)(Human|Assistant): ?")  # in Anthropic's transcripts
 

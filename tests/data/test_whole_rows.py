@@ -9,6 +9,7 @@ import pytest
 
 from rlft.arguments.data import DataArguments
 from rlft.data.layouts import unread_columns
+from rlft.data.replies import REPLY_COLUMNS
 from rlft.errors import UserError
 from tests.tiny import TEMPLATE, make_tokenizer
 
@@ -89,6 +90,8 @@ def test_a_bad_prompt_format(write, load):
 
 def test_columns_that_play_no_part_are_known():
     assert unread_columns(["id", "problem", "solution", "answer", "system", "hint"]) == ["id", "answer", "hint"]
+    assert unread_columns(["query", "solution", "response"], REPLY_COLUMNS) == ["solution"]
+    assert unread_columns(["messages", "solution"], REPLY_COLUMNS) == ["solution"]
 
 
 @pytest.mark.parametrize(
