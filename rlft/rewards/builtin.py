@@ -10,12 +10,12 @@ from rlft.rewards.answers import CHECK_SECONDS, AnswerChecker
 from rlft.rewards.judge import Judge
 from rlft.rewards.orm import ORM, orms
 
-TurnIds = list[list[int]]  # a completion's token ids, turn by turn
 _PLUGINS_CHECKER = AnswerChecker()  # an environment may build an Accuracy for every trajectory
 
 
-def _length(turns: TurnIds) -> int:
-    return sum(map(len, turns))
+def _length(ids: list) -> int:
+    """A trajectory's token ids come as one list per turn."""
+    return sum(map(len, ids)) if ids and isinstance(ids[0], list) else len(ids)
 
 
 class Accuracy(ORM):
@@ -29,7 +29,7 @@ class Accuracy(ORM):
     def __call__(
         self, completions: list[str], solution: list[Any], report: Callable | None = None, **kwargs: Any
     ) -> list[float | None]:
-        scores = self._checker(completions, solution)
+        scores = self._checker(completions, solution, kwargs.get("is_truncated"))
         if report:
             report("took too long to check, and scored 0", self._checker.given_up)
             report("had no gold answer, and got no score", [i for i, score in enumerate(scores) if score is None])
@@ -43,12 +43,12 @@ class Cosine(Accuracy):
     """Accuracy scaled by length: short right answers earn most, and short wrong ones least (arXiv 2502.03373)."""
 
     def __call__(  # type: ignore[override]
-        self, completions: list[str], solution: list[Any], response_token_ids: list[TurnIds], **kwargs: Any
+        self, completions: list[str], solution: list[Any], response_token_ids: list[list], **kwargs: Any
     ) -> list[float | None]:
         scores = super().__call__(completions, solution, **kwargs)
         return [
-            None if correct is None else self._value(bool(correct), _length(turns))
-            for correct, turns in zip(scores, response_token_ids, strict=True)
+            None if correct is None else self._value(bool(correct), _length(ids))
+            for correct, ids in zip(scores, response_token_ids, strict=True)
         ]
 
     def _value(self, correct: bool, length: int) -> float:
@@ -87,10 +87,10 @@ class Repetition(ORM):
 class SoftOverlong(ORM):
     """A penalty that falls from 0 to -1 over the last tokens before the limit (DAPO, arXiv 2503.14476)."""
 
-    def __call__(self, completions: list[str], response_token_ids: list[TurnIds], **kwargs: Any) -> list[float]:
+    def __call__(self, completions: list[str], response_token_ids: list[list], **kwargs: Any) -> list[float]:
         ramp = self.args.soft_cache_length
         free = (self.args.soft_max_length or self.args.max_completion_length) - ramp
-        return [min(0.0, (free - _length(turns)) / ramp) for turns in response_token_ids]
+        return [min(0.0, (free - _length(ids)) / ramp) for ids in response_token_ids]
 
 
 class GymReward(ORM):

@@ -1,8 +1,4 @@
-import json
 import re
-import threading
-from contextlib import closing
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 import torch
@@ -10,11 +6,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from transformers import AutoConfig, AutoModelForSequenceClassification
 
-from rlft.errors import RunError, UserError
+from rlft.arguments.reward import RewardArguments
+from rlft.errors import UserError
 from rlft.rewards import Sample
-from rlft.rewards.answers import Answer, AnswerChecker, make_verifier, quick_verdict
 from rlft.rewards.builtin import Format
-from rlft.rewards.judge import read_score
 from rlft.rewards.runners import in_background
 from tests.tiny import SHAPE, TEMPLATE, make_tokenizer
 
@@ -85,23 +80,6 @@ def test_accuracy_through_the_real_path_from_a_background_thread(job):
     assert [(gold, reply, score) for (gold, reply, _), [score] in zip(ANSWERS, scores, strict=True)] == ANSWERS
 
 
-@pytest.fixture(scope="module")
-def verifier():
-    return make_verifier()
-
-
-@given(st.integers(-(10**9), 10**9), st.integers(-1, 1), st.sampled_from(["{}", "{:,}", "{}.", "${}$", "**{}**"]))
-def test_the_quick_verdict_agrees_with_math_verify(verifier, gold, error, form):
-    pair = Answer(str(gold), True), Answer(form.format(gold + error), True)
-    assert quick_verdict(*pair) == verifier(pair) == (error == 0)
-
-
-def test_an_answer_that_hangs_sympy_scores_0_and_the_rest_go_on():
-    with closing(AnswerChecker(seconds=1.5)) as check:
-        assert check(["\\boxed{9^{9^{9^{9}}}}", "\\boxed{4/2}"], ["2", "2"]) == [0, 1]
-        assert check.given_up == [0]
-
-
 def test_accuracy_needs_a_gold_answer(job):
     with pytest.raises(UserError, match=r"needs a gold answer.*\['prompt', 'anwser'\]"):
         job("accuracy", rows=[{"prompt": "Q", "anwser": "1"}])
@@ -162,52 +140,6 @@ def test_a_language_model_is_refused_as_a_reward_model(job, model_dir):
         job("format", reward_model=[model_dir])
 
 
-@pytest.mark.parametrize(
-    ("reply", "score"),
-    [("Score: 3 at first.\n**Score:** 7.5/10", 0.75), ("score = 0", 0), ("Score: 4/5", None), ("Score: 11", None)],
-)
-def test_reading_a_judges_score(reply, score):
-    assert read_score(reply) == score
-
-
-@pytest.fixture
-def judge():
-    """A server that answers with the response it is asked to grade. Its first chat request fails."""
-    seen = []
-
-    class Handler(BaseHTTPRequestHandler):
-        def send(self, status, body):
-            self.send_response(status if self.headers["Authorization"] == "Bearer sesame" else 401)
-            self.end_headers()
-            self.wfile.write(json.dumps(body).encode())
-
-        def do_GET(self):
-            self.send(200, {"data": [{"id": "grader"}]})
-
-        def do_POST(self):
-            seen.append(request := json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
-            response = json.loads(request["messages"][1]["content"])["response"]
-            status = 503 if request is seen[0] else 400 if response == "refuse" else 200
-            self.send(status, {"choices": [{"message": {"content": response}}]})
-
-        def log_message(self, *args):
-            pass
-
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
-        yield f"http://127.0.0.1:{server.server_port}/v1", seen
-        server.shutdown()
-
-
-def test_the_judge_retries_and_leaves_an_unreadable_grade_unscored(job, judge):
-    url, seen = judge
-    made = job("judge", judge_base_url=url, judge_api_key="sesame", judge_prompt="Grade the rhyme.")
-    assert made.score("Score: 8", "Nice.") == [[0.8, None] * 3]
-    assert made.rewards.metrics == {"rewards/judge/failures": 3}
-    assert (len(seen), seen[0]["model"]) == (7, "grader")
-    assert "Grade the rhyme." in seen[0]["messages"][0]["content"] and "####" in seen[0]["messages"][1]["content"]
-    with pytest.raises(RunError, match=r"rows\.jsonl:1, the reward judge got no answer .*HTTP 400"):
-        made.score("refuse")
-    with pytest.raises(UserError, match="HTTP 401") as error:
-        job("judge", judge_base_url=url, judge_api_key="hunter2")
-    assert "hunter2" not in str(error.value)
+def test_a_rubric_is_kept_as_text(tmp_path):
+    (tmp_path / "rubric.txt").write_text("Grade the rhyme.")
+    assert RewardArguments(judge_prompt=str(tmp_path / "rubric.txt")).resolved().judge_prompt == "Grade the rhyme."

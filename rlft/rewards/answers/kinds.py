@@ -1,0 +1,185 @@
+"""Decides what kind of thing a gold answer is, and holds each kind's rule."""
+
+import math
+import re
+from dataclasses import dataclass
+from fractions import Fraction
+from functools import lru_cache
+from typing import Any, ClassVar
+
+from rlft.rewards.answers.finding import Answer, Claim, final_answer
+from rlft.rewards.answers.notation import FUNCTIONS, bare, is_unsure, plain, sentences, without_explanation
+from rlft.rewards.answers.prose import conclusion, stated
+from rlft.rewards.answers.quantities import Quantity, read_quantity, same_quantity
+from rlft.rewards.answers.units import Unit, read_unit
+from rlft.rewards.answers.words import chosen, phrases, read_options, spelling
+
+# A verdict, or the pairs of expressions that must all be equal for the answer to be right.
+Verdict = bool | tuple[tuple[str, str], ...]
+
+_WORD = re.compile(
+    rf"(?<![\\\w{{^])(?!(?:{FUNCTIONS}|and)\b)(?:[A-Za-z]{{3,}}|[Ii][stfn]|[Ss]o|of|[Tt]o|be|[Aa][st]|by|[Ww]e|on)"
+    r"(?![\w}^]):?|(?:(?![α-ωΑ-Ω或和])[^\W\0-\x7f])+:?"
+)
+_SEPARATOR = re.compile(r",? ?(?:\band\b|\bor\b|[或和]) ?")
+_SIGN_OF_MATHS = re.compile(
+    r"[\\^=<>]|[\w)] ?[-+*/] ?[\w(]|^-\w|\d ?[a-zα-ω(!]|\d\)?, ?\(?-?\d|\d (?:and|or) -?\d|\w\(\w|\|\w"
+)
+# Years, times, versions and phone numbers; then names such as H2O, R2-D2 and AC/DC.
+_IDENTIFIER = re.compile(r"\d+(?:[-:./]\d+)+(?: ?[ap]\.?m)?|[^\\^=]*(?:[A-Za-z]\d|[A-Z]{2})[^\\^=]*")
+_ARITHMETIC = re.compile(r"(?:[\d\s.,()+*/x-]|\\times|\\cdot|\\div)*")
+_TRAILING_UNIT = re.compile(
+    r"(?:(?<=[\d})])|(?<=pi))(?: ?(°[CF]?)| ((?!or |and )[^\W\d]{2,}(?:[ /][^\W\d]+){0,2}(?: ?\^\{?\d\}?)?))$"
+)
+_TEXT_UNIT = re.compile(r"\\(?:text|mathrm) ?\{[ ~]*([mgsLNJ])\}(?=(?:\^\{?\d\}?)?$)")
+_LONG_NAMES = {"m": "meter", "g": "gram", "s": "second", "L": "liter", "N": "newton", "J": "joule"}
+
+
+@dataclass(frozen=True, eq=False)
+class Gold:
+    """A gold answer. Unless a subclass applies it is text, which a reply must spell the same."""
+
+    kind: ClassVar[str] = "text"
+    text: str
+
+    def check(self, answer: Answer) -> Verdict:
+        wanted = spelling(plain(self.text))
+        if len(answer) > 1 and spelling(plain(", ".join(claim.text for claim in answer))) == wanted:
+            return True
+        return all(wanted in map(spelling, phrases(claim)) for claim in answer)
+
+
+@dataclass(frozen=True, eq=False)
+class Choice(Gold):
+    """The reply picks these options and no other."""
+
+    kind = "choice"
+    letters: frozenset[str]
+    label: str  # the option's own words, if the gold answer has them
+
+    def check(self, answer: Answer) -> Verdict:
+        picks = [pick for claim in answer if (pick := chosen(claim))]
+        if not picks:
+            return bool(self.label) and Gold(self.label).check(answer)
+        if self.label and any(label and spelling(label) != spelling(self.label) for _, label in picks):
+            return False  # "E. coli" is not "E. faecalis"
+        sets = {letters for letters, _ in picks}
+        one_by_one = {frozenset(letter) for letter in self.letters}
+        return all(claim.text for claim in answer) and sets in ({self.letters}, one_by_one)
+
+
+@dataclass(frozen=True, eq=False)
+class Number(Gold):
+    """Every quantity that the reply puts forward has this value, in the gold answer's unit."""
+
+    kind = "number"
+    quantity: Quantity
+
+    def check(self, answer: Answer) -> Verdict:
+        pairs = []
+        for claim in answer:
+            text = plain(claim.text)
+            text = conclusion(text) if claim.form == "prose" else text
+            if "/" in self.text or "frac" in self.text:
+                text = re.sub(r"(?<=[\d}]) ?≈.*", "", text)
+            if (quantities := stated(text, claim.form != "prose")) is not None:
+                if not (quantities and all(same_quantity(self.quantity, each) for each in quantities)):
+                    return False
+                continue
+            if len(answer) > 1 and read_options(text):  # it also names the option that has this value
+                continue
+            expression, unit = _expression(claim)
+            expression = expression.rpartition("=")[2]
+            # A sum that is not worked out may be the question again.
+            is_maths = re.search(r"[\d\\]", expression) and not _ARITHMETIC.fullmatch(expression)
+            if not (is_maths and _agree(self.quantity.unit, unit)):
+                return False
+            pairs.append((str(self.quantity.value), expression))
+        return tuple(pairs) or any(not read_options(plain(claim.text)) for claim in answer)
+
+
+@dataclass(frozen=True, eq=False)
+class Measure(Number):
+    kind = "quantity"
+
+
+@dataclass(frozen=True, eq=False)
+class Expression(Gold):
+    """The reply is the same mathematical object."""
+
+    kind = "expression"
+
+    def check(self, answer: Answer) -> Verdict:
+        wanted, unit = _expression(Claim(self.text, "whole"))
+        parts = [_expression(claim) for claim in answer]
+        if not all(text and _agree(unit, own_unit) for text, own_unit in parts):
+            return False
+        texts = [text for text, _ in parts]
+        if "," in wanted or "\\pm" in wanted:  # several boxes may be the parts of one answer
+            texts = [", ".join(dict.fromkeys(texts))]
+        return tuple((wanted, text) for text in texts if text.replace(" ", "") != wanted.replace(" ", "")) or True
+
+
+def _agree(gold: Unit | None, given: Unit | None) -> bool:
+    return not (gold and given) or gold == given
+
+
+def _expression(claim: Claim) -> tuple[str, Unit | None]:
+    """The maths in a claim, and its unit. In a sentence that is the last stretch without words."""
+    text = plain(_TEXT_UNIT.sub(lambda unit: f" {_LONG_NAMES[unit[1]]}", claim.text))
+    if claim.form == "prose":
+        text = next((line for line in reversed(sentences(text)) if re.search(r"[\d\\^=]", line)), text)
+    if is_unsure(text):
+        return "", None
+    text = bare(" ".join(text.split()) if claim.form == "whole" else without_explanation(text))
+    text, unit = re.sub(r"(?<=[\d}]) ?≈ ?-?[\d.]+", "", text), None
+    if (tail := _TRAILING_UNIT.search(text)) and (unit := read_unit(tail[1] or tail[2])):
+        text = text[: tail.start()]
+    stretches = [bare(part).lstrip(", ") for part in _WORD.split(text)]
+    stretches = [part for part in stretches if re.search(r"[\w\\]", part)]
+    if len(stretches) > 1 or (stretches and claim.form != "whole"):
+        is_denied = re.search(r"\b(?:not|than|or [a-z]{3,}|[mb]illion|thousand)\b|n't|不是|[万亿]", text)
+        is_listed = len(stretches) > 1 and (claim.form == "whole" or re.search(r"\bor\b|或", stretches[-2]))
+        text = "" if is_denied else text if is_listed else stretches[-1]
+    return _SEPARATOR.sub(", ", text).replace("°", "").strip(), unit
+
+
+def gold_answers(cell: Any) -> list[Gold]:
+    """The acceptable answers in a dataset's cell."""
+    if isinstance(cell, list):
+        return [gold for item in cell for gold in gold_answers(item)]
+    if cell is None or (isinstance(cell, float) and not math.isfinite(cell)):
+        return []
+    gold = _read_gold(str(cell))
+    return [gold] if gold else []
+
+
+@lru_cache(maxsize=4096)
+def _read_gold(cell: str) -> Gold | None:
+    claims = final_answer(cell)
+    text = ", ".join(claim.text for claim in claims)
+    if text.isascii() and text.isdigit():
+        return Number(text, Quantity(Fraction(text), None))
+    written = bare(plain(text))
+    if not written:
+        return Gold(text) if text else None
+    is_solution = claims[0].form == "prose" and "=" in written and len(sentences(written)) > 1 and text[-1] in ".。"
+    if is_solution and _WORD.search(written) and (found := stated(conclusion(written), False)) and len(found) == 1:
+        return Number(str(found[0].value), Quantity(found[0].value, None))
+    if (options := read_options(written)) and _is_choice(written, *options):
+        return Choice(text, *options)
+    if quantity := read_quantity(written):
+        return (Measure if quantity.unit else Number)(text, quantity)
+    return Expression(text) if _is_maths(_expression(Claim(text, "whole"))[0], written) else Gold(text)
+
+
+def _is_choice(written: str, letters: frozenset[str], label: str) -> bool:
+    if label:
+        return bool(re.match(r"\(?[A-J][.):]", written))
+    return not written.isalpha() or list(written.upper()) == sorted(letters)  # "ACD" is, and "DAD" is not
+
+
+def _is_maths(expression: str, written: str) -> bool:
+    if _IDENTIFIER.fullmatch(written) or not _SIGN_OF_MATHS.search(expression):
+        return False
+    return not _WORD.search(expression) or bool(re.search(r"\\[a-z]{2}|\^", expression))
