@@ -2,11 +2,14 @@
 
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, fields
+from contextlib import suppress
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
+from typing import Self
 
-from rlft.arguments.data import unreadable
+from rlft.arguments.data import text_or_file, unreadable
 from rlft.arguments.fields import Group, option
+from rlft.errors import UserError
 
 # The built-in reward that reads the options with each prefix.
 _READERS = {"cosine_": "cosine", "repetition_": "repetition", "soft_": "soft_overlong", "judge_": "judge"}
@@ -56,6 +59,12 @@ class RewardArguments(Group):
         None, "judge: what to grade, as text or a .txt or .md file. Default: correctness and helpfulness."
     )
     judge_concurrency: int = option(16, "judge: the most requests in flight.", at_least=1, at_most=1024)
+
+    def resolved(self) -> Self:
+        """A checkpoint keeps the rubric itself, since the file may change or stay behind."""
+        with suppress(UserError):  # `problems` reports it
+            return replace(self, judge_prompt=text_or_file(self.judge_prompt, "--judge_prompt"))
+        return self
 
     def problems(self) -> Iterator[str]:
         count = len(self.reward_funcs) + len(self.reward_model)
