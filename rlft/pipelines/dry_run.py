@@ -2,37 +2,48 @@
 
 import math
 import time
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import closing
 
 import numpy as np
 import torch
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
 
+from rlft.arguments.model import ModelArguments
 from rlft.console import as_text
-from rlft.data import Prompt, PromptSet
+from rlft.data import Prompt
+from rlft.errors import UserError
 from rlft.model.loading import choose_dtype, load_config
 from rlft.model.lora import make_trainable
 from rlft.model.memory import GIB, LOSS_WORKSPACE, ActivationCost, cache_values, free_bytes, optimizer_bytes
 from rlft.model.sharding import gathered_bytes
 from rlft.pipelines.prepare import Prepared
 from rlft.rewards import Sample
-from rlft.rewards.answers import gold_answers
+from rlft.rewards.answers import AnswerChecker, gold_answers
+from rlft.rewards.answers.reasoning import ending_of, left_open
+from rlft.rewards.shown import TAIL_TOKENS
 from rlft.trainer.teacher import teacher_source
 
 _MEASURED_ROWS = 1000
 _TRIED_ROWS = 4
 _SHOWN_CHARS = 2000
 _WRONG_REPLY = "I do not know."
+_THOUGHT = "<think>Let me see.</think> "
 
 
 def run(job: Prepared) -> None:
-    lengths = _lengths(job.prompts)
+    model = _skeleton(job.args.model, job.config, choose_dtype(job.args.model, job.config, job.device))
+    measured = _spread(job.prompts, _MEASURED_ROWS)
+    lengths = [len(prompt.token_ids) for prompt in measured]
+    is_graded = {"accuracy", "cosine"} & set(job.rewards.names)
     sections = {
         "Prompt": _prompt(job),
         "Data": _data(job, lengths),
+        **({"Gold answers": _golds([*measured, *_spread(job.held_out or (), _MEASURED_ROWS)])} if is_graded else {}),
         "Rewards": _rewards(job) if job.rewards.names else ["None: the teacher alone teaches."],
         "Plan": _plan(job),
-        "Memory per device, estimated": _memory(job, lengths),
+        "Memory per device, estimated": _memory(job, model, lengths),
     }
     for title, lines in sections.items():
         print(title, flush=True)
@@ -42,12 +53,20 @@ def run(job: Prepared) -> None:
     print("The dry run passed. Leave out --dry_run to train.")
 
 
-def _spread(prompts: PromptSet, count: int) -> list[Prompt]:
+def _skeleton(source: ModelArguments, config: PreTrainedConfig, dtype: torch.dtype | None = None) -> PreTrainedModel:
+    try:
+        with torch.device("meta"):
+            return AutoModelForCausalLM.from_config(config, dtype=dtype, trust_remote_code=source.trust_remote_code)
+    except (ImportError, ValueError) as error:
+        cause = str(error).strip().partition("\n")[0]
+        raise UserError(
+            f"Cannot build {source.model!r}, a {config.model_type} model, as a causal language model: {cause}\n"
+            "Give a decoder-only model, and --trust_remote_code true if it brings its own code."
+        ) from error
+
+
+def _spread(prompts: Sequence[Prompt], count: int) -> list[Prompt]:
     return [prompts[i] for i in np.linspace(0, len(prompts) - 1, min(count, len(prompts)), dtype=int)]
-
-
-def _lengths(prompts: PromptSet) -> list[int]:
-    return [len(prompt.token_ids) for prompt in _spread(prompts, _MEASURED_ROWS)]
 
 
 def _shortened(text: str, limit: int) -> str:
@@ -83,13 +102,41 @@ def _data(job: Prepared, lengths: list[int]) -> Iterator[str]:
     yield f"Prompt tokens{sampled}: min {low:.0f}, median {middle:.0f}, 95% {high:.0f}, max {top:.0f}"
 
 
+def _golds(prompts: list[Prompt]) -> Iterator[str]:
+    """Shows how `accuracy` reads the gold answers, and fails if it would not pay one of them."""
+    rows = [(prompt, gold_answers(prompt.reference)) for prompt in prompts if prompt.reference is not None]
+    examples = {gold.kind: gold.text for _, golds in reversed(rows) for gold in golds}
+    yield f"Of {len(prompts):,} rows, {len(prompts) - len(rows):,} have none. The others are compared as:"
+    for kind, count in Counter(gold.kind for _, golds in rows for gold in golds).most_common():
+        yield f"{count:7,}  {kind}, such as {_shortened(repr(examples[kind]), 80)}"
+    texts, cells = [golds[0].text if golds else "" for _, golds in rows], [prompt.reference for prompt, _ in rows]
+    with closing(AnswerChecker()) as check:
+        scores = zip(check(texts, cells), check([f"<answer>{text}</answer>" for text in texts], cells), strict=True)
+    if unpaid := [prompt for (prompt, _), both in zip(rows, scores, strict=True) if not all(both)]:
+        raise UserError(
+            f"accuracy would not pay the gold answer of {len(unpaid):,} row(s), even if a reply gave it. The first is "
+            f"{unpaid[0].source}: {_shortened(repr(unpaid[0].reference), 160)}. Put the final answer alone in that "
+            "column or in \\boxed{}, or grade with `judge` or a function of your own."
+        )
+
+
+def _sample(job: Prepared, prompt: Prompt, text: str) -> Sample:
+    """As in training: it ends any reasoning that the template opens, and is a trajectory if the run has turns."""
+    if ending := ending_of(left_open(job.tokenizer.decode(list(prompt.token_ids[-TAIL_TOKENS:])))):
+        text = f"Let me see.{ending} {text.removeprefix(_THOUGHT)}"
+    ids = job.tokenizer.encode(text, add_special_tokens=False)
+    if job.turns:
+        return Sample(prompt, ids, text, "stop", [{"role": "assistant", "content": text}], [ids])
+    return Sample(prompt, ids, text, "stop")
+
+
 def _made_up_replies(prompt: Prompt) -> dict[str, str]:
     golds = gold_answers(prompt.reference)
     if not golds:
         return {"the question again": prompt.messages[-1]["content"], "a wrong reply": _WRONG_REPLY}
     return {
         "the gold answer": golds[0].text,
-        "the same in tags": f"<think>Let me see.</think> <answer>{golds[0].text}</answer>",
+        "the same in tags": f"{_THOUGHT}<answer>{golds[0].text}</answer>",
         "the same in a box": f"The answer is \\boxed{{{golds[0].text}}}",
         "a wrong reply": _WRONG_REPLY,
     }
@@ -97,7 +144,7 @@ def _made_up_replies(prompt: Prompt) -> dict[str, str]:
 
 def _rewards(job: Prepared) -> Iterator[str]:
     trials = [(p, *reply) for p in _spread(job.prompts, _TRIED_ROWS) for reply in _made_up_replies(p).items()]
-    samples = [Sample(p, job.tokenizer.encode(text, add_special_tokens=False), text, "stop") for p, _, text in trials]
+    samples = [_sample(job, prompt, text) for prompt, _, text in trials]
     start = time.monotonic()
     scores = job.rewards.score(samples, 0, job.schedule.total_steps)
     yield f"{len(samples)} made-up replies to real rows, scored in {time.monotonic() - start:.2f} s:"
@@ -116,8 +163,19 @@ def _rewards(job: Prepared) -> Iterator[str]:
     for name, column in zip(job.rewards.names[:functions], zip(*scores, strict=True), strict=False):
         if len(set(column)) == 1:
             yield f"{name} gave all of these the same value. It only teaches if real replies get different ones."
+        elif rows := _rows_without_signal([prompt for prompt, _, _ in trials], column):
+            yield f"{name} paid no form of the gold answer more than a wrong reply on {', '.join(rows)}."
     if job.args.reward.reward_model:
         yield "Reward models are not loaded in a dry run."
+
+
+def _rows_without_signal(prompts: list[Prompt], scores: Sequence[float | None]) -> list[str]:
+    """The wrong reply is each row's last."""
+    by_row: dict[str, list[float]] = {}
+    for prompt, score in zip(prompts, scores, strict=True):
+        if prompt.reference is not None:
+            by_row.setdefault(prompt.source.rpartition("/")[2], []).append(score or 0.0)
+    return [row for row, own in by_row.items() if max(own) == own[-1]]
 
 
 def _plan(job: Prepared) -> Iterator[str]:
@@ -134,13 +192,10 @@ def _plan(job: Prepared) -> Iterator[str]:
     yield f"{schedule.total_steps:,} steps, which is {schedule.total_steps / schedule.steps_per_epoch:.3g} epoch(s)"
 
 
-def _memory(job: Prepared, lengths: list[int]) -> Iterator[str]:
+def _memory(job: Prepared, model: PreTrainedModel, lengths: list[int]) -> Iterator[str]:
     args, config = job.args, job.config.get_text_config()
     dtype = choose_dtype(args.model, job.config, job.device)
     with torch.device("meta"):
-        model = AutoModelForCausalLM.from_config(
-            job.config, dtype=dtype, trust_remote_code=args.model.trust_remote_code
-        )
         total = model.num_parameters()
         embeddings = {
             p for layer in (model.get_input_embeddings(), model.get_output_embeddings()) for p in layer.parameters()
@@ -180,8 +235,5 @@ def _memory(job: Prepared, lengths: list[int]) -> Iterator[str]:
 
 
 def _teacher_weights(job: Prepared) -> int:
-    if (source := teacher_source(job.args)) is None:
-        return 0
-    with torch.device("meta"):
-        model = AutoModelForCausalLM.from_config(load_config(source), trust_remote_code=source.trust_remote_code)
-    return model.num_parameters()
+    source = teacher_source(job.args)
+    return _skeleton(source, load_config(source)).num_parameters() if source else 0
