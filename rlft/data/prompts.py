@@ -104,6 +104,7 @@ class Scan:
     """One pass over the datasets of --dataset or --val_dataset."""
 
     limited = "prompt"  # what `max_tokens` applies to
+    reply_columns: tuple[str, ...] = ()  # those that may hold a reply to train on
 
     def __init__(self, data: DataArguments, template: Template, max_tokens: int, splits: tuple[str, ...]) -> None:
         self.data, self.template, self.max_tokens, self.splits = data, template, max_tokens, splits
@@ -126,8 +127,6 @@ class Scan:
         pools = [self._pool(source, rng) for source in sources]
         if self.skipped:
             logger.warning("Skipped %d unusable rows. The first: %s", self.skipped, self.first_problem)
-        if unread := [name for name in unread_columns(self.columns) if name not in self.data.formatted_columns]:
-            logger.info("Columns that the model does not see, and only rewards can read: %.500s", ", ".join(unread))
         self._wanted = set(recorded[~np.isin(recorded, self._keys)].tolist())
         for source in sources:
             if source.count and self._wanted:
@@ -136,9 +135,16 @@ class Scan:
 
     def _pool(self, source: Source, rng: np.random.Generator) -> Pool:
         lost_before = self.overlong + self.skipped
+        earlier, self.columns = self.columns, {}
         rows = self._copied(source, rng)
         if not len(rows):
             raise UserError(f"Dataset {source.name}: {self.why_empty()}")
+        unread = unread_columns(self.columns, self.reply_columns)
+        if names := ", ".join(name for name in unread if name not in self.data.formatted_columns):
+            logger.info(
+                "Columns of %s that the model does not see, and only rewards can read: %.500s", source.name, names
+            )
+        self.columns = earlier | self.columns
         lost = self.overlong + self.skipped - lost_before
         return Pool(rows, self._ranks(len(rows), rng), source.count - lost if source.count else len(rows))
 

@@ -189,7 +189,7 @@ def _recorded(table: Table, keys: np.ndarray) -> np.ndarray:
     """The rows with these keys, in their order, on which the seeds of an evaluation depend."""
     rows = np.concatenate([listed := table.rows, np.setdiff1d(np.flatnonzero(np.isin(table.keys, keys)), listed)])
     rows = rows[np.isin(table.keys[rows], keys)]
-    by_key = defaultdict(deque)
+    by_key: dict[int, deque[int]] = defaultdict(deque)
     for row, key in zip(rows.tolist(), table.keys[rows].tolist(), strict=True):
         by_key[key].append(row)
     found = [by_key[key].popleft() for key in keys.tolist() if by_key[key]]

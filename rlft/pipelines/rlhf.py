@@ -65,13 +65,13 @@ def run(args: RLHFArguments | StageArguments) -> Any:
 
         return stages.run(args)
     log_to_terminal()
+    if args.dry_run:  # one process, whatever the layout
+        from rlft.pipelines import dry_run
+
+        with prepare(args) as job:
+            return dry_run.run(job)
     with ExitStack() as stack:
         job = World.prepared(lambda: stack.enter_context(prepare(args)), args.distributed.ddp_timeout)
-        if args.dry_run:
-            from rlft.pipelines import dry_run
-
-            dry_run.run(job)
-            return None
         with grpo_trainer(job) as trainer:
             trainer.train()
     folder = trainer.reporter.folder

@@ -75,7 +75,7 @@ class _Job:
 def run(args: StageArguments) -> Result | None:
     """Returns None for a dry run."""
     log_to_terminal()
-    job = World.prepared(lambda: _prepare(args), args.distributed.ddp_timeout)
+    job = _prepare(args) if args.dry_run else World.prepared(lambda: _prepare(args), args.distributed.ddp_timeout)
     logger.info(_plan(job))
     if args.dry_run:
         print(as_text(_first_row(job)))

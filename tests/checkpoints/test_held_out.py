@@ -8,11 +8,12 @@ from pathlib import Path
 import pytest
 
 import rlft
+from rlft.arguments.export import ExportArguments
 from rlft.arguments.infer import InferArguments
 from rlft.arguments.parsing import parse
 from rlft.arguments.saved import checkpoints_in
 from rlft.errors import UserError
-from rlft.pipelines import infer
+from rlft.pipelines import export, infer
 from rlft.trainer.evaluation import Evaluation
 from rlft.trainer.outcome import summary
 from tests.stages.jobs import write
@@ -86,8 +87,10 @@ def test_infer_and_grpo_after_sft_with_an_overlong_reply_keep_its_rows(model_dir
     # SFT split the 200 rows that fit.
     fitting = write(tmp_path / "fitting.jsonl", [{"query": f"q{i}"} for i in range(201) if i != 3])
     assert held_out == sides(job | dict(dataset=fitting))[1] and len(held_out) == 20
-    train, scored = sides(job | dict(adapters=str(sft), data_seed=1))
-    assert scored == held_out and len(train) == 181 and not {*train} & {*held_out}
+    merged = export.run(parse(ExportArguments, dict(adapters=str(sft), output_dir=str(tmp_path / "merged"))))
+    for start in dict(adapters=str(sft)), dict(model=str(merged)):
+        train, scored = sides(job | start | dict(data_seed=1))
+        assert scored == held_out and len(train) == 181 and not {*train} & {*held_out}
 
 
 def test_the_sample_is_a_reply_that_changed_also_after_a_resume(model_dir, tmp_path, capsys):

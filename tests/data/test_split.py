@@ -138,6 +138,15 @@ def test_a_later_run_keeps_each_prompt_on_its_side_and_splits_the_new_ones(write
         sides(tokenizer, write(rows(trained)), split_dataset_ratio=0.1, past=Past(split))
 
 
+def test_a_split_by_position_stays_as_it_was_until_the_data_changes(write, tokenizer):
+    path, options = write(rows([*range(20), *range(20)])), dict(split_dataset_ratio=0.2)
+    train, held_out, split = sides(tokenizer, path, past=Past(None, True), **options)
+    assert (len(train), len(held_out)) == (32, 8) and {*train} & {*held_out}
+    assert sides(tokenizer, path, past=Past(split, True), **options)[:2] == (train, held_out)
+    train, again, _ = sides(tokenizer, write(rows([*range(21), *range(20)])), past=Past(split, True), **options)
+    assert again == held_out and not {*train} & {*held_out}
+
+
 def test_one_prompt_cannot_be_split_unless_an_environment_tells_its_rows_apart(write, tokenizer):
     with pytest.raises(UserError, match="has one prompt"):
         sides(tokenizer, write(rows(["Play"] * 10)), split_dataset_ratio=0.2)
