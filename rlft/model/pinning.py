@@ -41,6 +41,6 @@ class ExactPinning(TorchFunctionMode):
         if func is Tensor.pin_memory:
             return pinned(args[0].shape, args[0].dtype).copy_(args[0])
         if func is torch.empty and kwargs.get("pin_memory"):
-            like = torch.empty(*args, **kwargs | {"pin_memory": False, "device": "meta"})
+            like = func(*args, **kwargs | {"pin_memory": False, "device": "meta"})
             return pinned(like.shape, like.dtype)
         return func(*args, **kwargs)

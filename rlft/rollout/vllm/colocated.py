@@ -13,6 +13,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from rlft.arguments.parsing import notice
 from rlft.arguments.rlhf import RLHFArguments
 from rlft.errors import RunError, UserError
+from rlft.model.loading import tokenizer_source
 from rlft.model.pinning import ExactPinning
 from rlft.model.weights import adapter_weights, linear_adapter_rank, policy_weights
 from rlft.rollout.engine import Completion, Request, Sampling
@@ -154,6 +155,8 @@ class ColocatedEngine:
             self.args,
             self.lora_rank and max(self.lora_rank, self.args.vllm_max_lora_rank),
             model=args.model.model,
+            tokenizer=tokenizer_source(args.model),
+            tokenizer_mode="hf",
             revision=args.model.model_revision,
             trust_remote_code=args.model.trust_remote_code,
             dtype=str(self.model.dtype).removeprefix("torch."),
