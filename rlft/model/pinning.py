@@ -41,6 +41,7 @@ class ExactPinning(TorchFunctionMode):
         if func is Tensor.pin_memory:
             return pinned(args[0].shape, args[0].dtype).copy_(args[0])
         if func is torch.empty and kwargs.get("pin_memory"):
-            like = func(*args, **kwargs | {"pin_memory": False, "device": "meta"})
+            on_meta: dict[str, Any] = kwargs | {"pin_memory": False, "device": "meta"}
+            like = torch.empty(*args, **on_meta)
             return pinned(like.shape, like.dtype)
         return func(*args, **kwargs)

@@ -17,6 +17,7 @@ from torch.distributed.tensor import DTensor
 from transformers import PreTrainedModel
 
 from rlft.errors import CollectiveError
+from rlft.model.attention import PACKABLE
 from rlft.model.layers import rope_switch
 from rlft.model.lora import causal_lm, lora_layers
 from rlft.model.memory import cache_values, free_bytes
@@ -27,6 +28,7 @@ OUT_OF_MEMORY = "Out of memory while sampling. Lower --max_completion_length or 
 # The most of its free memory that a rank gives to a whole copy of a sharded model. Ranks on a CPU share one memory.
 GATHERED_SHARE = {"cuda": 0.5, "cpu": 0.0}
 PIECE_PAIRS, SHORTEST_PIECE = 2**24, 256  # a long prompt is read in pieces of so many pairs of a query and a key
+_ATTENTION = {"full_attention", "sliding_attention"}
 
 
 def _is_mergeable(layer: LoraLayer) -> bool:
@@ -51,7 +53,7 @@ class Forward:
         kinds = set(getattr(self.config, "layer_types", None) or ())
         self.is_recurrent = self.cache_name == "cache_params" or kinds == {"linear_attention"}
         self.sharded = [module for module in self.model.modules() if isinstance(module, FSDPModule)]
-        self._only_attends = kinds <= {"full_attention", "sliding_attention"} and not self.model._is_stateful
+        self._only_attends = kinds <= _ATTENTION if kinds else self.config.model_type in PACKABLE
         self._rope_switch = rope_switch(self.config)
         embedding = self.model.get_input_embeddings().weight
         self.dtype, self.device = embedding.dtype, embedding.device
