@@ -70,8 +70,8 @@ def test_it_trains_resumes_and_is_saved_with_its_code(own_model, tmp_path, tuner
         saved = tmp_path / "merged"
         flags = dict(adapters=[again.checkpoint], merge_lora=True, output_dir=saved, trust_remote_code=True)
         export.run(parse(ExportArguments, flags))
-    before = AutoModelForCausalLM.from_pretrained(own_model, trust_remote_code=True)(IDS).logits
+    before = AutoModelForCausalLM.from_pretrained(own_model, trust_remote_code=True, use_kernels=False)(IDS).logits
     Path(own_model, "modeling_own.py").unlink()
-    trained = AutoModelForCausalLM.from_pretrained(saved, trust_remote_code=True)
+    trained = AutoModelForCausalLM.from_pretrained(saved, trust_remote_code=True, use_kernels=False)
     assert type(trained).__name__ == "OwnForCausalLM" and (saved / "modeling_own.py").exists()
     assert not torch.equal(trained(IDS).logits, before)

@@ -57,7 +57,7 @@ class Backend:
 
 class LocalServer:
     def __init__(self, model_dir, port=None, key=KEY):
-        self.port, model = port or free_port(), AutoModelForCausalLM.from_pretrained(model_dir)
+        self.port, model = port or free_port(), AutoModelForCausalLM.from_pretrained(model_dir, use_kernels=False)
         self.url, self.backend = f"http://127.0.0.1:{self.port}", Backend(model)
         args = parse(DeployArguments, {"model": model_dir, "api_key": key})
         app = routes.Server(args, model.config, self.backend, JSONResponse("the engine's own route"))
