@@ -2,7 +2,7 @@
 # Install real vLLM for an x86-64 CPU, for tests, from its official files: the wheel's Python plus the sdist's CPU kernels.
 # Usage: install_vllm_cpu.sh VENV [CACHE_DIR]    Needs Python 3.11, g++ >= 12, make. A kept CACHE_DIR skips the compile.
 set -euo pipefail
-V=0.32.0 TORCH=2.13.0  # the newest vLLM that pins this torch; from 0.34 on, x86 needs triton-cpu (GitHub only)
+V=0.32.0 TORCH=2.13.0 VISION=0.28.0  # the newest vLLM that pins this torch; from 0.34 on, x86 needs triton-cpu (GitHub only)
 VENV=$(realpath -m "$1") CACHE=$(realpath -m "${2:-$1/vllm-cache}")/vllm-$V-torch-$TORCH
 PY=$VENV/bin/python
 [ -x "$PY" ] || python3 -m venv "$VENV"
@@ -38,6 +38,9 @@ cp "$CACHE/_C.abi3.so" "$S/"
 for n in AVX2 AVX512; do ln -sf _C.abi3.so "$S/_C_$n.abi3.so"; done  # vLLM picks the name by CPU
 # 0.32.0's no-Triton fallback has a stale signature. This makes the file identical to 0.33.0's.
 sed -i '12,38{/^    block_size: int,/d;/BLOCKS_PER_KV_BLOCK/d;s/KV_CACHE_BLOCK_SIZE: int | None = None/KV_CACHE_BLOCK_SIZE: int/;s/^        block_size,/        KV_CACHE_BLOCK_SIZE,/}' "$S/utils/cpu_triton_utils.py"
+# Multimodal models import torchvision. PyPI's build cannot load its kernels beside a CPU torch, and they need none.
+pip install --no-compile --no-deps "torchvision==$VISION"
+: > "$S/../torchvision/_meta_registrations.py"
 # On Intel AMX hosts vLLM would call bf16 kernels that the AVX2 build lacks.
 if grep -qw amx_tile /proc/cpuinfo; then
   sed -i 's/torch.cpu._is_amx_tile_supported()/False/' "$S/model_executor/layers/utils.py" "$S/v1/attention/backends/cpu_attn.py"

@@ -75,7 +75,7 @@ def attach_adapter(model: nn.Module, path: str, name: str = TRAINED) -> PeftMode
     return model
 
 
-def add_adapter(model: nn.Module, config: LoraConfig, name: str = TRAINED) -> PeftModel:
+def add_adapter(model: Any, config: LoraConfig, name: str = TRAINED) -> PeftModel:
     targets = config.target_modules
     if isinstance(model, PeftModel):
         model.add_adapter(name, config)

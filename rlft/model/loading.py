@@ -1,6 +1,7 @@
 """Load a model, its tokenizer and its stop tokens, from the hub or a folder."""
 
 import os
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -149,7 +150,8 @@ def load_model(args: ModelArguments, device: torch.device, classifier: bool = Fa
         options["num_labels"] = 1
     check_weights(Path(args.model))
     kind = AutoModelForSequenceClassification if classifier else class_as_shipped(config)
-    with _source(args, "weights") as source:
+    with _source(args, "weights") as source, warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "You passed `quantization_config`")  # only to have it dequantised
         if quantisation := quantisation_for(args, config, dtype):
             options["quantization_config"] = quantisation
         model, report = kind.from_pretrained(args.model, output_loading_info=True, **source, **options)

@@ -15,7 +15,7 @@ from transformers.pytorch_utils import Conv1D
 from rlft.arguments.model import TunerArguments
 from rlft.arguments.saved import STATE, Saved
 from rlft.errors import UserError
-from rlft.model.adapters import REFERENCE, TRAINED, adapter_parameters, add_adapter
+from rlft.model.adapters import REFERENCE, TRAINED, adapter_parameters, add_adapter, text_model_name
 from rlft.model.origin import origin_of
 from rlft.model.quantised import check_dequantisable, check_readable, check_trainable
 
@@ -77,7 +77,7 @@ def make_trainable(model: nn.Module, tuner: TunerArguments, seed: int, resumed: 
         origin_of(model).check_is_base_of(resumed.path)
     if tuner.tuner_type == "full" and getattr(model, "is_quantized", False):
         raise UserError("This model's weights are stored quantised, so it needs --tuner_type lora.")
-    if tuner.tuner_type == "full" or not model.can_generate():  # a reward model is saved merged
+    if tuner.tuner_type == "full" or not causal_lm(model).can_generate():  # a reward model is saved merged
         check_saves_whole(model)
     if tuner.tuner_type == "full":
         model = merged(model).requires_grad_(True)
@@ -113,41 +113,36 @@ def _excluded(model: PreTrainedModel, by_default: bool) -> Iterator[str]:
         yield r".*\.out_proj"
 
 
-def _all_linear(model: PreTrainedModel, excluded: str) -> list[str]:
-    """The decoder's linear layers, without routers. To peft the word also means routers and fused experts."""
+def _all_linear(model: PreTrainedModel, excluded: str, resumed: Saved | None) -> str | list[str]:
+    """The decoder's linear layers. To peft the word also means routers, fused experts and a classifier's head."""
     decoder = set((model if model.can_generate() else model.base_model).modules()) - {model.get_output_embeddings()}
     layers = {name: layer for name, layer in model.named_modules() if not re.fullmatch(excluded, name)}
     chosen = {name for name, layer in layers.items() if isinstance(layer, nn.Linear | Conv1D) and layer in decoder}
     chosen = {name for name in chosen if not ROUTER.search(name)}
+    if resumed and set(map(text_model_name, _adapted_in(resumed))) - set(map(text_model_name, chosen)):
+        return "all-linear"  # the first release left the choice to peft
     others = (layers.keys() | dict(model.named_parameters()).keys()) - chosen
     short = {name.rpartition(".")[2] for name in chosen}
     return sorted(short if short.isdisjoint(name.rpartition(".")[2] for name in others) else chosen)
 
 
-def _has_old_targets(checkpoint: Saved) -> bool:
-    """Whether it adapts routers or fused experts, as `all-linear` did in the first release."""
-    old = re.compile(rf"{ROUTER.pattern}.*lora_|\.experts\.lora_")
+def _adapted_in(checkpoint: Saved) -> Iterator[str]:
     for path in (checkpoint.path / STATE).glob("tensors*.safetensors"):
         with safe_open(path, "pt") as file:
-            if any(map(old.search, file.keys())):
-                return True
-    return False
+            yield from (match[1] for match in map(re.compile(r"\w+/(.+)\.lora_").match, file.keys()) if match)
 
 
 def _new_adapter(model: PreTrainedModel, tuner: TunerArguments, resumed: Saved | None) -> PeftModel:
     by_default = tuner.target_modules == ("all-linear",)
     excluded = "|".join(_excluded(model, by_default))
-    targets: str | list[str] = list(tuner.target_modules)
-    if by_default:
-        targets = "all-linear" if resumed and _has_old_targets(resumed) else _all_linear(model, excluded)
-    else:
+    if not by_default:
         _check_targets(model, tuner.target_modules, also=EXPERT_LAYERS)
     config = LoraConfig(
         task_type="CAUSAL_LM" if model.can_generate() else None,
         r=tuner.lora_rank,
         lora_alpha=tuner.lora_alpha,
         use_rslora=tuner.use_rslora,
-        target_modules=targets,
+        target_modules=_all_linear(model, excluded, resumed) if by_default else list(tuner.target_modules),
         exclude_modules=excluded or None,
     )
     try:

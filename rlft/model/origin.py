@@ -18,13 +18,12 @@ from transformers import (
     PreTrainedConfig,
     PreTrainedModel,
 )
-from transformers.modeling_utils import load_state_dict
 
 from rlft.arguments.model import ModelArguments
 from rlft.arguments.saved import read_json
 from rlft.errors import UserError
 from rlft.model.quantised import plain_tensors, stored_quantisation
-from rlft.model.transformers_private import adopt_layout, find_file
+from rlft.model.transformers_private import adopt_layout, find_file, mapped_tensors
 
 BASE_RECORD = "base_model.json"
 # In the order in which transformers looks for them.
@@ -105,16 +104,16 @@ def fingerprint(stored: dict[str, Tensor]) -> str:
         for name in names[:: -(-len(names) // TENSORS_PER_KIND)]:
             values = stored[name].flatten()
             sample = values[max(0, len(values) - VALUES_PER_TENSOR) // 2 :][:VALUES_PER_TENSOR]
-            digests.add(hashlib.sha256(sample.float().numpy().tobytes()).digest())
+            sample = sample.view(torch.uint8) if sample.itemsize == 1 else sample.float()
+            digests.add(hashlib.sha256(sample.numpy().tobytes()).digest())
     return hashlib.sha256(b"".join(sorted(digests))).hexdigest()
 
 
 def _stored_tensors(args: ModelArguments, own_file: str | None) -> dict[str, Tensor]:
-    """Mapped, so that only what is used is read."""
     found = (find_file(args.model, name, args.model_revision) for name in ([own_file] if own_file else WEIGHT_FILES))
     first = next(filter(None, found))
     shards = set(read_json(first)["weight_map"].values()) if first.suffix == ".json" else {first.name}
-    files = (load_state_dict(first.with_name(shard), disable_mmap=False) for shard in sorted(shards))
+    files = (mapped_tensors(first.with_name(shard)) for shard in sorted(shards))
     return {name: tensor for file in files for name, tensor in file.items()}
 
 

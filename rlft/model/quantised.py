@@ -55,8 +55,8 @@ def finish_loading(model: PreTrainedModel, dtype: torch.dtype, was_stored_quanti
             QuantizationMetadata.clear_quantization(module)
             vars(module).pop("forward", None)
     if was_stored_quantised and not getattr(model, "is_quantized", False):
-        for weight in model.parameters():  # a quantizer gives the dtype that it likes
-            if weight.dtype != torch.float32 or weight.ndim > 1:
+        for weight in model.parameters():  # MXFP4 is always dequantised to bfloat16
+            if weight.dtype != torch.float32:  # which a model may ask for
                 weight.data = weight.data.to(dtype)
 
 
@@ -79,14 +79,10 @@ def _method(model: PreTrainedModel) -> str:
 
 
 def check_readable(stored: dict[str, Tensor]) -> None:
-    """Whether `plain_tensors` can dequantise all of these."""
+    """Whether `plain_tensors` can dequantise all of these. Old models store attention's mask as `bias`."""
     for name, tensor in stored.items():
-        if (
-            tensor.ndim > 1
-            and _is_code(tensor)
-            and not _BOOKKEEPING.fullmatch(name)
-            and _scale_of(name, stored) is None
-        ):
+        is_code = tensor.ndim > 1 and (tensor.itemsize == 1 or tensor.dtype == torch.int32)
+        if is_code and not (name.endswith(".bias") or _BOOKKEEPING.fullmatch(name)) and _scale_of(name, stored) is None:
             raise UserError(
                 f"{name} is quantised and is in a part that transformers does not load, so a saved model would lose "
                 "it. Give the unquantised model."
@@ -113,7 +109,3 @@ def _scale_of(name: str, stored: dict[str, Tensor]) -> Tensor | None:
         return None
     scales = (stored[name + suffix] for suffix in _SCALES if name + suffix in stored)
     return next((scale for scale in scales if scale.is_floating_point()), None)
-
-
-def _is_code(tensor: Tensor) -> bool:
-    return tensor.dtype != torch.bool and (tensor.itemsize == 1 or tensor.dtype == torch.int32)

@@ -7,6 +7,7 @@ from torch import Tensor
 from transformers import PreTrainedModel
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key, revert_weight_conversion
+from transformers.modeling_utils import load_state_dict
 from transformers.utils import cached_file
 
 
@@ -15,6 +16,11 @@ def find_file(source: str, name: str, revision: str | None = None) -> Path | Non
     lenient = {"_raise_exceptions_for_missing_entries": False, "_raise_exceptions_for_connection_errors": False}
     found = cached_file(source, name, revision=revision, **lenient)
     return Path(found) if found else None
+
+
+def mapped_tensors(path: Path) -> dict[str, Tensor]:
+    """Views of a file of weights, so that only what is used is read."""
+    return load_state_dict(path, disable_mmap=False)
 
 
 def adopt_layout(model: PreTrainedModel, stored: Iterable[str]) -> list[str]:

@@ -5,15 +5,19 @@ from pathlib import Path
 
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import AutoConfig, AutoModelForImageTextToText, BitsAndBytesConfig, LlamaForCausalLM
+from transformers import AutoConfig, AutoModelForImageTextToText, AutoTokenizer, BitsAndBytesConfig, LlamaForCausalLM
 
-from tests.tiny import SHAPE, SLIDING, make_tokenizer, save_model
+from tests.tiny import SHAPE, SLIDING, VOCAB, make_tokenizer, save_model
 
 WIDE = dict(head_dim=64, hidden_size=256, initializer_range=0.05)  # vLLM's attention takes heads of 32 and more
 DELTA_NET = dict(layer_types=["linear_attention", "full_attention"], linear_key_head_dim=32, linear_value_head_dim=32)
+DELTA_NET["rope_parameters"] = dict(
+    rope_type="default", rope_theta=1e4, partial_rotary_factor=0.25, mrope_section=[3, 3, 2], mrope_interleaved=True
+)
 EXPERTS = dict(num_experts_per_tok=2, moe_intermediate_size=32)
 SIGLIP = dict(num_hidden_layers=1, num_attention_heads=2, image_size=28, patch_size=14)
 QWEN_VISION = dict(depth=1, num_heads=2, out_hidden_size=256)
+NEWLINES = ["\n" * count for count in range(1, 5)]  # Gemma's processor in vLLM looks these up
 BLOCK = 32
 E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
 
@@ -32,14 +36,23 @@ def text(family, **config):
     return lambda folder: save_model(folder, family, **WIDE | config)
 
 
-def multimodal(family, text_config, vision, processor, mtp=False, **config):
+def multimodal(family, text_config, vision, processor, marks, mtp=False, **config):
+    """`marks` has the config's name for each token that marks an image, and the tokenizer's name and text for it."""
+    config |= {name: VOCAB + place for place, name in enumerate(marks)}
+    text_config = text_config | dict(vocab_size=VOCAB + len(marks) + len(NEWLINES))
+
     def save(folder):
         torch.manual_seed(0)
         parts = dict(text_config=SHAPE | WIDE | text_config, vision_config=dict(hidden_size=64, intermediate_size=32))
         parts["vision_config"] |= vision
         AutoModelForImageTextToText.from_config(AutoConfig.for_model(family, **parts, **config)).save_pretrained(folder)
         make_tokenizer().save_pretrained(folder)
+        named = AutoTokenizer.from_pretrained(folder, extra_special_tokens=dict(marks.values()))
+        named.add_tokens(NEWLINES)
+        named.save_pretrained(folder)
         (folder / "preprocessor_config.json").write_text(json.dumps(processor))
+        if family == "gemma3":  # it was published under the names of transformers 4
+            rewrite(folder, {k.replace("tower.", "tower.vision_model."): x for k, x in stored(folder).items()})
         if mtp:
             head = {"mtp.fc.weight": torch.randn(256, 512), "mtp.layers.0.mlp.up_proj.weight": torch.randn(128, 256)}
             rewrite(folder, stored(folder) | head | {"mtp.norm.weight": torch.randn(256)})
@@ -89,11 +102,22 @@ def mxfp4(tensors):
     return coded, plain, dict(quant_method="mxfp4", modules_to_not_convert=kept)
 
 
-QWEN_PROCESSOR = dict(
-    image_processor_type="Qwen2VLImageProcessorFast", processor_class="Qwen3VLProcessor", patch_size=16, merge_size=2
-)
+QWEN_PROCESSOR = dict(image_processor_type="Qwen2VLImageProcessorFast", processor_class="Qwen3VLProcessor")
+QWEN_PROCESSOR |= dict(patch_size=16, merge_size=2, size=dict(shortest_edge=1024, longest_edge=4096))
+QWEN_MARKS = {
+    "image_token_id": ("image_token", "<|image_pad|>"),
+    "video_token_id": ("video_token", "<|video_pad|>"),
+    "vision_start_token_id": ("vision_start_token", "<|vision_start|>"),
+    "vision_end_token_id": ("vision_end_token", "<|vision_end|>"),
+}
 GEMMA_PROCESSOR = dict(image_processor_type="Gemma3ImageProcessor", processor_class="Gemma3Processor")
-QWEN3_5 = multimodal("qwen3_5", DELTA_NET, QWEN_VISION, QWEN_PROCESSOR, mtp=True)
+GEMMA_PROCESSOR |= dict(size=dict(height=28, width=28))
+GEMMA_MARKS = {
+    "boi_token_index": ("boi_token", "<start_of_image>"),
+    "eoi_token_index": ("eoi_token", "<end_of_image>"),
+    "image_token_index": ("image_token", "<image_soft_token>"),
+}
+QWEN3_5 = multimodal("qwen3_5", DELTA_NET, QWEN_VISION, QWEN_PROCESSOR, QWEN_MARKS, mtp=True)
 QWEN_EXPERTS = DELTA_NET | EXPERTS | dict(num_experts=4, shared_expert_intermediate_size=32)
 LLAMA4_VISION = dict(SIGLIP, vision_output_dim=32, projector_input_dim=32, projector_output_dim=32)
 # How each is saved, and then quantised.
@@ -104,14 +128,22 @@ SHIPPED = {
     "mixtral": (text("mixtral", num_local_experts=4), None),
     "glm-mtp": (glm_with_mtp, None),
     "qwen3.5": (QWEN3_5, None),
-    "qwen3.5-moe": (multimodal("qwen3_5_moe", QWEN_EXPERTS, QWEN_VISION, QWEN_PROCESSOR, mtp=True), None),
-    "gemma3": (multimodal("gemma3", SLIDING, SIGLIP, GEMMA_PROCESSOR, mm_tokens_per_image=4), None),
-    "llama4": (multimodal("llama4", dict(num_local_experts=2, intermediate_size_mlp=64), LLAMA4_VISION, {}), None),
+    "qwen3.5-moe": (multimodal("qwen3_5_moe", QWEN_EXPERTS, QWEN_VISION, QWEN_PROCESSOR, QWEN_MARKS, mtp=True), None),
+    "gemma3": (multimodal("gemma3", SLIDING, SIGLIP, GEMMA_PROCESSOR, GEMMA_MARKS, mm_tokens_per_image=4), None),
+    "llama4": (multimodal("llama4", dict(num_local_experts=2, intermediate_size_mlp=64), LLAMA4_VISION, {}, {}), None),
     "fp8": (text("qwen3"), fp8),
     "moe-fp8": (text("qwen3_moe"), fp8),
     "qwen3.5-fp8": (QWEN3_5, fp8),
     "compressed-fp8": (text("llama"), compressed_fp8),
     "gpt-oss-mxfp4": (text("gpt_oss", **SLIDING, num_local_experts=4, num_experts_per_tok=2), mxfp4),
+}
+# The CPU build of vLLM that the tests use has no kernels for linear attention.
+ATTENTION_ONLY = DELTA_NET | dict(layer_types=["full_attention"] * 2)
+FOR_VLLM = {
+    "qwen3.5-attention": (
+        multimodal("qwen3_5", ATTENTION_ONLY, QWEN_VISION, QWEN_PROCESSOR, QWEN_MARKS, mtp=True),
+        None,
+    )
 }
 
 
@@ -120,11 +152,11 @@ def ship(root, name):
     folder, plain = root / "shipped", root / "plain"
     if name == "bnb":
         text("llama")(plain)
-        options = dict(quantization_config=BitsAndBytesConfig(load_in_4bit=True), device_map="cpu")
+        options = dict(quantization_config=BitsAndBytesConfig(load_in_4bit=True), device_map="cpu", use_kernels=False)
         LlamaForCausalLM.from_pretrained(plain, **options).save_pretrained(folder)
         make_tokenizer().save_pretrained(folder)
         return folder, folder
-    save, quantise = SHIPPED[name]
+    save, quantise = (SHIPPED | FOR_VLLM)[name]
     save(folder)
     if not quantise:
         return folder, folder

@@ -24,7 +24,7 @@ from rlft.pipelines import infer
 from rlft.trainer.reference import make_reference
 from rlft.trainer.teacher import load_teacher
 from tests.saving.shipped import rewrite, ship, stored
-from tests.saving.trips import assert_same, brief, exported, load, logits, save_peft, train
+from tests.saving.trips import assert_same, brief, exported, load, logits, save_peft, teach, train
 from tests.tiny import make_model, save_model
 from tests.trainer.runs import read_log
 
@@ -146,6 +146,14 @@ def test_a_run_on_the_layers_of_the_first_release_resumes(tmp_path, monkeypatch,
         first = rlft.rlhf(**job).folder
     again = rlft.rlhf(**job | {"output_dir": str(tmp_path / "again"), "resume_from_checkpoint": first / "checkpoint-1"})
     assert read_log(again.folder)[-1]["grad_norm"] == pytest.approx(read_log(first)[-1]["grad_norm"], rel=1e-3)
+
+
+def test_a_reward_model_whose_head_had_an_adapter_resumes(model_dir, tmp_path, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(lora, "_all_linear", lambda *_: "all-linear")
+        first = teach("rm", model_dir, tmp_path, max_steps=2, save_steps=1)
+    settings = dict(max_steps=2, resume_from_checkpoint=first.with_name("checkpoint-1"), output_dir=tmp_path / "again")
+    torch.testing.assert_close(stored(teach("rm", model_dir, tmp_path, **settings)), stored(first))
 
 
 def test_an_adapter_with_a_tensor_that_fits_no_layer_is_refused(model_dir, tmp_path):

@@ -8,7 +8,6 @@ import pytest
 from peft import LoraConfig
 from transformers import AutoTokenizer, GenerationConfig
 
-import rlft
 from rlft.arguments.checkpoint import serving_template
 from rlft.arguments.data import TemplateArguments
 from rlft.arguments.infer import InferArguments
@@ -19,7 +18,7 @@ from rlft.data.template import Template
 from rlft.errors import UserError
 from rlft.model.loading import load_tokenizer, stop_token_ids
 from rlft_cli.recipe import read_recipe
-from tests.saving.trips import exported, load, save_peft, train
+from tests.saving.trips import exported, load, save_peft, teach, train
 from tests.tiny import END, EOS, PAD, TEMPLATE, make_tokenizer, save_model
 
 CHAT = [{"role": "user", "content": "Q"}]
@@ -111,9 +110,7 @@ def test_a_mistral_repository_keeps_its_chat_template_beside_tekken(tmp_path):
     (base / "tekken.json").write_text(json.dumps({"config": config | {"version": "v3"}, "vocab": vocabulary}))
     assert type(AutoTokenizer.from_pretrained(base)).__name__ == "MistralCommonBackend"
 
-    (tmp_path / "rows.jsonl").write_text('{"prompt": "Q", "response": "A"}\n')
-    rows = dict(dataset=str(tmp_path / "rows.jsonl"), gradient_accumulation_steps=1, max_steps=1, report_to="none")
-    taught = rlft.sft(model=str(base), output_dir=str(tmp_path / "sft"), **rows).checkpoint
+    taught = teach("sft", base, tmp_path)
     checkpoint, _ = train(base, tmp_path, adapters=[str(taught)])
     assert prompt(exported(checkpoint, tmp_path / "export")) == "<s>user: Q</s>"
     assert load_tokenizer(ModelArguments(model=str(base))).chat_template == TEMPLATE

@@ -10,13 +10,14 @@ from safetensors.torch import load_file
 from transformers import AutoTokenizer, GenerationConfig
 
 from tests.saving.shipped import SHIPPED, ship, stored
-from tests.saving.trips import assert_same, exported, load, logits, save_peft, train
+from tests.saving.trips import assert_same, exported, load, logits, save_peft, teach, train
 from tests.tiny import EOS
 
 pytestmark = pytest.mark.filterwarnings("error:Found missing adapter keys")
 
 TUNERS = {"full": dict(tuner_type="full"), "lora": {}, "rslora": dict(use_rslora=True)}
 TUNERS["experts"] = dict(target_modules=["q_proj", "gate_proj", "up_proj", "down_proj"])
+TUNERS["mixtral's"] = dict(target_modules=["q_proj", "w1", "w2", "w3"])
 STARTS = {
     "dora": dict(target_modules="all-linear", use_dora=True),
     "embedding": dict(target_modules=["embed_tokens", "q_proj"], rank_pattern={"q_proj": 2}),
@@ -24,6 +25,7 @@ STARTS = {
 CASES = [
     *((name, kind) for name in SHIPPED for kind in ("lora", "full")),
     *(("llama", "rslora"), ("moe", "experts"), ("moe-fp8", "experts"), ("tied", "embedding"), ("bnb", "lora")),
+    ("mixtral", "mixtral's"),
     *((name, "dora") for name in ("llama", "fp8", "bnb")),
 ]
 UNTRAINED = ("mtp.", "visual.", "vision_", "multi_modal_projector.", "layers.8.")
@@ -84,6 +86,27 @@ def test_the_default_adapter_leaves_routers_and_routed_experts_alone(tmp_path, n
     layers = {key.split(".")[-3] for key in load_file(second / "adapter_model.safetensors")}
     assert all(layer.endswith("_proj") for layer in layers)
     assert_same(logits(load(base, adapter=second)), trained)
+
+
+@pytest.mark.parametrize("name", ["qwen3.5-fp8", "gpt-oss-mxfp4"])
+@pytest.mark.parametrize(("method", "tuner"), [("sft", "full"), ("dpo", "lora")])
+def test_the_other_stages_save_alike(tmp_path, name, method, tuner):
+    base, plain = ship(tmp_path, name)
+    checkpoint = teach(method, base, tmp_path, tuner_type=tuner)
+    folder = exported(checkpoint, tmp_path / "export")
+    assert_keeps_the_rest(folder, plain, parts_head=False)
+    saved = load(checkpoint, like=base) if tuner == "full" else load(plain, adapter=checkpoint)
+    assert_same(logits(load(folder, like=base)), logits(saved))
+    before = logits(load(plain))
+    assert 0 < (logits(saved) - before).std() < 0.1 * before.std()
+
+
+def test_a_reward_model_from_quantised_weights_is_saved_as_a_plain_one(tmp_path):
+    base, plain = ship(tmp_path, "fp8")
+    checkpoint = teach("rm", base, tmp_path)
+    saved, key = load(checkpoint), "model.layers.0.mlp.up_proj.weight"
+    assert not getattr(saved, "is_quantized", False)
+    assert_same(saved.state_dict()[key], stored(plain)[key], atol=1e-3)
 
 
 @pytest.mark.gpu

@@ -8,6 +8,7 @@ import torch
 import transformers
 from peft import PeftModel, get_peft_model
 
+import rlft
 from rlft.arguments.export import ExportArguments
 from rlft.arguments.parsing import parse
 from rlft.pipelines import export
@@ -54,6 +55,14 @@ def train(model, folder, **overrides):
     with trainer_for(brief(model, folder, **overrides)) as trainer:
         trainer.train()
         return Path(folder, "run", "last").resolve(), logits(trainer.update.passes.policy.model)
+
+
+def teach(method, model, folder, **overrides):
+    """The checkpoint after one step of sft, dpo or rm."""
+    (rows := Path(folder, "rows.jsonl")).write_text('{"prompt": "Q", "chosen": "A", "rejected": "B"}\n')
+    job = dict(model=str(model), dataset=str(rows), output_dir=str(Path(folder, method)), report_to="none")
+    job |= dict(gradient_accumulation_steps=1, max_steps=1, learning_rate=1e-5) | overrides
+    return (rlft.sft(**job) if method == "sft" else rlft.rlhf(rlhf_type=method, **job)).checkpoint
 
 
 def exported(checkpoint, folder, **overrides):
