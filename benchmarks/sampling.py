@@ -17,8 +17,8 @@ from transformers import PreTrainedModel
 
 from benchmarks import workloads
 from benchmarks.output import conclude, make_parser, say
-from rlft.rollout.embedded import EmbeddedEngine
-from rlft.rollout.engine import Request, Sampling
+from rlft.engines.embedded import EmbeddedEngine
+from rlft.engines.engine import Request, Sampling
 
 # Prompts and a seed in, the length of each completion out.
 Sampler = Callable[[list[list[int]], int], list[int]]

@@ -90,7 +90,7 @@ class Replay:
     """An engine that returns the case's fixed completions, so that only the update is timed."""
 
     def __init__(self, case: Case) -> None:
-        from rlft.rollout.engine import Completion
+        from rlft.engines.engine import Completion
 
         steps = [[ids for _, group in case.groups(step) for ids in group] for step in range(case.steps)]
         self.rollouts = iter([[Completion(ids, [-12.0] * len(ids), "stop") for ids in step] for step in steps])

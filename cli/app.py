@@ -79,7 +79,7 @@ def report(
     step: Annotated[list[int] | None, typer.Option(help="Show this step's completions. May be repeated.")] = None,
 ) -> None:
     """Write one offline HTML page about runs."""
-    from rlft.report.page import write_report
+    from rlft.run.report.page import write_report
 
     print(write_report(runs, output, step or ()))
 

@@ -16,7 +16,7 @@ JOBS = {
     "rlhf": Job(
         "rlft.arguments.rlhf:RLHFArguments", "rlft.pipelines.rlhf:run", "Train with GRPO or another method.", True
     ),
-    "sft": Job("rlft.arguments.stages:SFTArguments", "rlft.pipelines.stages:run", "Train on written replies.", True),
+    "sft": Job("rlft.arguments.offline:SFTArguments", "rlft.pipelines.stages:run", "Train on written replies.", True),
     "deploy": Job(
         "rlft.arguments.deploy:DeployArguments",
         "rlft.pipelines.deploy:run",
@@ -35,5 +35,5 @@ JOBS["rollout"] = JOBS["deploy"]  # ms-swift's name for a trainer's server
 def arguments_of(command: str, written: Mapping[str, Any]) -> Any:
     """The class of a command's options, which for `rlhf` depends on --rlhf_type."""
     if command == "rlhf":
-        return resolve_name("rlft.arguments.stages:rlhf_job")(written)
+        return resolve_name("rlft.arguments.offline:rlhf_job")(written)
     return resolve_name(JOBS[command].arguments)

@@ -10,8 +10,8 @@ from typing import Any
 import yaml
 
 from rlft.arguments.checkpoint import as_recorded
-from rlft.arguments.saved import ARGS
 from rlft.errors import UserError
+from rlft.run.saved import ARGS
 
 MAX_BYTES = 1 << 20
 MAX_KEYS = 1000

@@ -3,8 +3,8 @@
 from collections import defaultdict
 from pkgutil import resolve_name
 
-from rlft.arguments.fields import REQUIRED, Group, Option, options_of
-from rlft.arguments.stages import RLHF_STAGES, SFTArguments
+from rlft.arguments.fields import REQUIRED, Arguments, Option, options_of
+from rlft.arguments.offline import PREFERENCE_JOBS, SFTArguments
 from rlft.arguments.values import describe_condition, describe_range, describe_type, spell
 
 from .jobs import JOBS
@@ -19,7 +19,7 @@ keyword of `rlft.rlhf` (`max_steps=100`). After a flag, a list is separated by s
 `rlft COMMAND --help` prints the same descriptions."""
 
 
-def sections(job: type[Group]) -> dict[str, list[Option]]:
+def sections(job: type[Arguments]) -> dict[str, list[Option]]:
     titled = defaultdict(list)
     for option in options_of(job).values():
         titled[option.title].append(option)
@@ -62,7 +62,7 @@ def page() -> str:
         lines += ["", f"## {names}", "", job.summary]
         for title, options in sections(resolve_name(job.arguments)).items():
             lines += table(f"### {title}", options)
-    for method, stage in RLHF_STAGES.items():
+    for method, stage in PREFERENCE_JOBS.items():
         own = [option for name, option in options_of(stage).items() if name not in options_of(SFTArguments)]
         lines += table(f"## `rlft rlhf --rlhf_type {method}`\n\nThose of `rlft sft` but `loss_scale`, and these.", own)
     return "\n".join(lines)

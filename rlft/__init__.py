@@ -13,14 +13,14 @@ def rlhf(**options: Any) -> Any:
 
     Raises `rlft.errors.UserError` for a mistake in the options or files, and `RunError` if the run cannot go on.
     """
-    from rlft.arguments.stages import rlhf_job
+    from rlft.arguments.offline import rlhf_job
 
     return _train(rlhf_job(options), options, "rlft.pipelines.rlhf:run")
 
 
 def sft(**options: Any) -> Any:
     """Run the job of `rlft sft`, as `rlhf` runs its own."""
-    from rlft.arguments.stages import SFTArguments
+    from rlft.arguments.offline import SFTArguments
 
     return _train(SFTArguments, options, "rlft.pipelines.stages:run")
 

@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from rlft.arguments.data import TemplateArguments, Verbatim, names_a_file
-from rlft.arguments.saved import read_json
 from rlft.errors import UserError
+from rlft.run.saved import read_json
 
 # trust_remote_code is not among these: a checkpoint never decides to run code.
 PROMPTING = ("system", "use_chat_template", "enable_thinking", "chat_template_kwargs", "stop_words")

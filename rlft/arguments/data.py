@@ -7,7 +7,7 @@ from pathlib import Path
 from string import Formatter
 from typing import Any, Self
 
-from rlft.arguments.fields import Group, option
+from rlft.arguments.fields import Arguments, option
 from rlft.errors import UserError
 
 
@@ -42,7 +42,7 @@ def names_a_file(value: str) -> bool:
 
 
 @dataclass(frozen=True, kw_only=True)
-class TemplateArguments(Group):
+class TemplateArguments(Arguments):
     """Prompt template"""
 
     system: str | None = option(None, "System prompt for chats that have none: text, or a .txt or .md file.")

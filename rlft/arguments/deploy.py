@@ -10,12 +10,12 @@ from typing import Any, Literal
 from rlft.arguments.checkpoint import PROMPTING, QUANTISATION, recover
 from rlft.arguments.data import TemplateArguments
 from rlft.arguments.engine import API_KEY_VARIABLE, DEFAULT_HOST, DEFAULT_PORT, BackendArguments, key_problems
-from rlft.arguments.fields import Group, option
+from rlft.arguments.fields import Arguments, option
 from rlft.arguments.model import ModelArguments
 
 
 @dataclass(frozen=True, kw_only=True)
-class DeployArguments(Group):
+class DeployArguments(Arguments):
     """Server"""
 
     infer_backend: Literal["vllm", "lmdeploy"] = option("vllm", "The engine that serves.")

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Self
 
-from rlft.arguments.fields import Group, option, options_of
+from rlft.arguments.fields import Arguments, option, options_of
 from rlft.arguments.model import absolute_if_folder
 from rlft.arguments.parsing import value_of
 
@@ -16,7 +16,7 @@ GKD_DEFAULTS = {"beta": 0.5, "num_generations": 1}
 
 
 @dataclass(frozen=True, kw_only=True)
-class DistillationArguments(Group):
+class DistillationArguments(Arguments):
     """Distillation"""
 
     teacher_model: str | None = option(

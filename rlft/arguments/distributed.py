@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
 
-from rlft.arguments.fields import Group, option
+from rlft.arguments.fields import Arguments, option
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,7 @@ class Layout:
 
 
 @dataclass(frozen=True, kw_only=True)
-class RankArguments(Group):
+class RankArguments(Arguments):
     """Several devices"""
 
     ddp_timeout: int = option(3600, "Seconds that a process waits for the others before it gives up.", at_least=1)

@@ -7,14 +7,14 @@ from dataclasses import dataclass, fields
 from typing import Literal
 from urllib.parse import urlsplit
 
-from rlft.arguments.fields import Group, option
+from rlft.arguments.fields import Arguments, option
 
 DEFAULT_HOST, DEFAULT_PORT = "127.0.0.1", 8000
 API_KEY_VARIABLE = "RLFT_API_KEY"
 
 
 @dataclass(frozen=True, kw_only=True)
-class BackendArguments(Group):
+class BackendArguments(Arguments):
     """vLLM and LMDeploy"""
 
     vllm_gpu_memory_utilization: float | None = option(

@@ -7,12 +7,12 @@ from typing import Any, Self
 
 from rlft.arguments.checkpoint import PROMPTING, QUANTISATION, recover
 from rlft.arguments.data import TemplateArguments
-from rlft.arguments.fields import Group, option
+from rlft.arguments.fields import Arguments, option
 from rlft.arguments.model import ModelArguments
 
 
 @dataclass(frozen=True, kw_only=True)
-class ExportArguments(Group):
+class ExportArguments(Arguments):
     """Export"""
 
     merge_lora: bool = option(True, "Merge the adapter into the model's weights.")

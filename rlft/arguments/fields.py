@@ -31,7 +31,7 @@ def option(default: Any, help: str, **spec: Any) -> Any:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Group:
+class Arguments:
     """A set of related options. The first line of a subclass's docstring is its title in help and docs.
 
     A field may be a group itself. The outermost group is a job, and all options in a job share one flat namespace.
@@ -77,13 +77,13 @@ class Option:
 
 
 @_cached
-def inner_groups(group: type[Group]) -> dict[str, type[Group]]:
+def inner_groups(group: type[Arguments]) -> dict[str, type[Arguments]]:
     hints = get_type_hints(group)
     return {each.name: hints[each.name] for each in fields(group) if "spec" not in each.metadata}
 
 
 @_cached
-def options_of(job: type[Group], path: tuple[str, ...] = ()) -> dict[str, Option]:
+def options_of(job: type[Arguments], path: tuple[str, ...] = ()) -> dict[str, Option]:
     """Every option of a job by name, in the order of declaration."""
     hints, title = get_type_hints(job), (job.__doc__ or "").splitlines()[0]
     options: dict[str, Option] = {}

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from rlft.arguments.fields import Group, option
+from rlft.arguments.fields import Arguments, option
 
 SYNC = {"sync_ref_model": (True,)}
 LARGEST_GROUP = 16_384
@@ -11,7 +11,7 @@ MOST_REPEATS = 1000
 
 
 @dataclass(frozen=True, kw_only=True)
-class GRPOArguments(Group):
+class GRPOArguments(Arguments):
     """GRPO"""
 
     num_generations: int = option(
@@ -50,7 +50,7 @@ class GRPOArguments(Group):
 
 
 @dataclass(frozen=True, kw_only=True)
-class SamplingArguments(Group):
+class SamplingArguments(Arguments):
     """Sampling"""
 
     max_completion_length: int = option(

@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING
 from rlft.arguments.model import TunerArguments
 
 if TYPE_CHECKING:
+    from rlft.arguments.offline import OfflineArguments
     from rlft.arguments.rlhf import RLHFArguments
-    from rlft.arguments.stages import StageArguments
 
 
-def idle_notices(job: "RLHFArguments | StageArguments") -> Iterator[str]:
+def idle_notices(job: "RLHFArguments | OfflineArguments") -> Iterator[str]:
     if job.model.adapters and job.tuner.tuner_type == "lora" and job.tuner != TunerArguments():
         yield "The LoRA options have no effect here: --adapters keeps its own rank, alpha and target modules."
     if job.data.val_dataset or job.data.split_dataset_ratio or job.evaluation.eval_strategy == "no":

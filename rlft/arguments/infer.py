@@ -7,7 +7,7 @@ from typing import Any, ClassVar, Self
 
 from rlft.arguments.checkpoint import PROMPTING, recover
 from rlft.arguments.data import DataArguments
-from rlft.arguments.fields import Group, option, options_of
+from rlft.arguments.fields import Arguments, option, options_of
 from rlft.arguments.grpo import SamplingArguments
 from rlft.arguments.model import ModelArguments
 from rlft.arguments.reward import RewardArguments
@@ -54,7 +54,7 @@ class ReplyArguments(SamplingArguments):
 
 
 @dataclass(frozen=True, kw_only=True)
-class InferArguments(Group):
+class InferArguments(Arguments):
     """Inference"""
 
     load_data_args: bool = option(

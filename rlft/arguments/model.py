@@ -6,7 +6,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Literal, Self
 
-from rlft.arguments.fields import REQUIRED, Group, option
+from rlft.arguments.fields import REQUIRED, Arguments, option
 
 LORA = {"tuner_type": ("lora",)}
 
@@ -17,7 +17,7 @@ def absolute_if_folder(name: str) -> str:
 
 
 @dataclass(frozen=True, kw_only=True)
-class ModelArguments(Group):
+class ModelArguments(Arguments):
     """Model"""
 
     model: str = option(REQUIRED, "Hugging Face model id or folder.")
@@ -48,7 +48,7 @@ class ModelArguments(Group):
 
 
 @dataclass(frozen=True, kw_only=True)
-class TunerArguments(Group):
+class TunerArguments(Arguments):
     """Tuner"""
 
     tuner_type: Literal["lora", "full"] = option(

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Literal, get_args
 
-from rlft.arguments.fields import Group, option
+from rlft.arguments.fields import Arguments, option
 from rlft.objectives import OBJECTIVES
 
 LIGER_OBJECTIVES = ("grpo", "bnpo", "dr_grpo", "dapo", "luspo", "cispo", "sapo", "vespo")
@@ -32,7 +32,7 @@ class _ReadBy(Mapping[str, tuple[str, ...]]):
 
 
 @dataclass(frozen=True, kw_only=True)
-class ObjectiveArguments(Group):
+class ObjectiveArguments(Arguments):
     """Objective"""
 
     loss_type: str = option("grpo", f"The objective: {', '.join(OBJECTIVES)}, or one that a plugin registers.")

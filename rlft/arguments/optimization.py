@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Literal, Self
 
-from rlft.arguments.fields import Group, option
+from rlft.arguments.fields import Arguments, option
 
 LEARNING_RATES = {"lora": 1e-4, "full": 1e-5}
 STEP_ROWS = 16  # the default of every method but GRPO
@@ -13,7 +13,7 @@ MOST_EPOCHS = 1_000_000
 
 
 @dataclass(frozen=True, kw_only=True)
-class OptimizationArguments(Group):
+class OptimizationArguments(Arguments):
     """Optimisation"""
 
     per_device_train_batch_size: int | None = option(
@@ -55,7 +55,7 @@ class OptimizationArguments(Group):
 
 
 @dataclass(frozen=True, kw_only=True)
-class PerformanceArguments(Group):
+class PerformanceArguments(Arguments):
     """Speed and memory (none of these changes the gradient)"""
 
     mini_batch_size: int | None = option(None, "The most completions in one pass through the model.", at_least=1)

@@ -4,14 +4,14 @@ from dataclasses import dataclass, replace
 from pathlib import PurePath
 from typing import Literal, Self
 
-from rlft.arguments.fields import Group, option
+from rlft.arguments.fields import Arguments, option
 from rlft.arguments.grpo import LARGEST_GROUP
 
 Strategy = Literal["no", "steps", "epoch"]
 
 
 @dataclass(frozen=True, kw_only=True)
-class EvaluationArguments(Group):
+class EvaluationArguments(Arguments):
     """Evaluation"""
 
     eval_strategy: Strategy | None = option(
@@ -35,7 +35,7 @@ class EvaluationArguments(Group):
 
 
 @dataclass(frozen=True, kw_only=True)
-class OutputArguments(Group):
+class OutputArguments(Arguments):
     """Output"""
 
     output_dir: str | None = option(None, "Folder for the run. Default: output/<model name>.")

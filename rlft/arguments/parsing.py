@@ -7,13 +7,13 @@ from collections.abc import Callable, Iterator, Mapping
 from functools import reduce
 from typing import Any, TypeVar, get_origin
 
-from rlft.arguments.fields import REQUIRED, Group, Option, inner_groups, options_of
+from rlft.arguments.fields import REQUIRED, Arguments, Option, inner_groups, options_of
 from rlft.arguments.swift import OLD_NAMES, current_value, sort_flags
 from rlft.arguments.values import describe_condition, did_you_mean, read_value
 from rlft.console import as_text
 from rlft.errors import UserError
 
-Job = TypeVar("Job", bound=Group)
+Job = TypeVar("Job", bound=Arguments)
 
 
 def notice(line: str) -> None:
@@ -68,7 +68,7 @@ def refuse(problems: list[str]) -> None:
         raise UserError(problems[0])
 
 
-def to_dict(job: Group) -> dict[str, Any]:
+def to_dict(job: Arguments) -> dict[str, Any]:
     """The resolved options as JSON values, which parse back to the same job. Secrets are left out.
 
     So is an option that has no effect in this job and is at its default.
@@ -80,7 +80,7 @@ def to_dict(job: Group) -> dict[str, Any]:
     }
 
 
-def value_of(job: Group, name: str) -> Any:
+def value_of(job: Arguments, name: str) -> Any:
     return reduce(getattr, (*options_of(type(job))[name].path, name), job)
 
 
@@ -122,13 +122,13 @@ def _build(group_type: type[Job], values: Mapping[str, Any]) -> Job:
     return group_type(**own, **inner).resolved()
 
 
-def _groups(group: Group) -> Iterator[Group]:
+def _groups(group: Arguments) -> Iterator[Arguments]:
     for name in inner_groups(type(group)):
         yield from _groups(getattr(group, name))
     yield group
 
 
-def _has_effect(option: Option, job: Group) -> bool:
+def _has_effect(option: Option, job: Arguments) -> bool:
     # A group that several jobs share may depend on an option that only some of them have.
     known = options_of(type(job)).keys() - job.undecided()
     return all(value_of(job, name) in values for name, values in option.spec.only_if.items() if name in known)

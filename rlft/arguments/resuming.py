@@ -6,14 +6,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from rlft.arguments.batch import BatchPlan
-from rlft.arguments.fields import Group, option, options_of
+from rlft.arguments.fields import Arguments, option, options_of
 from rlft.arguments.parsing import to_dict
-from rlft.arguments.saved import Saved, checkpoints_in, flaw, renamed_checkpoints
 from rlft.errors import UserError
+from rlft.run.saved import Saved, checkpoints_in, flaw, renamed_checkpoints
 
 if TYPE_CHECKING:
+    from rlft.arguments.offline import OfflineArguments
     from rlft.arguments.rlhf import RLHFArguments
-    from rlft.arguments.stages import StageArguments
 
 # With another value, the saved weights, rollout, reference or random streams would mean something else.
 FIXED = """
@@ -28,7 +28,7 @@ FREE_GROUPS = ("performance", "distributed", "engine", "evaluation", "output", "
 
 
 @dataclass(frozen=True, kw_only=True)
-class CheckpointArguments(Group):
+class CheckpointArguments(Arguments):
     """Checkpoints"""
 
     resume_from_checkpoint: str | None = option(
@@ -67,7 +67,7 @@ def fits(saved: Saved, shape: dict[str, int]) -> bool:
     return all(shape.get(name, size) == size for name, size in saved.batch.items())
 
 
-def changes(saved: Saved, job: Group) -> dict[str, tuple[Any, Any]]:
+def changes(saved: Saved, job: Arguments) -> dict[str, tuple[Any, Any]]:
     """The options that bear on training and differ from the checkpoint's, each with its old and new value."""
     now, changed = to_dict(job), {}
     for name, declared in options_of(type(job)).items():
@@ -82,7 +82,7 @@ def describe_change(name: str, old: Any, new: Any) -> str:
     return f"--{name} is {new!r:.200}, and was {old!r:.200}"
 
 
-def resume_problems(job: "RLHFArguments | StageArguments") -> Iterator[str]:
+def resume_problems(job: "RLHFArguments | OfflineArguments") -> Iterator[str]:
     try:
         if saved := job.resume_source():
             yield from _conflicts(saved, job, job.step_shape)
@@ -90,7 +90,7 @@ def resume_problems(job: "RLHFArguments | StageArguments") -> Iterator[str]:
         yield str(error)
 
 
-def _conflicts(saved: Saved, job: Group, shape: dict[str, int]) -> Iterator[str]:
+def _conflicts(saved: Saved, job: Arguments, shape: dict[str, int]) -> Iterator[str]:
     was, method = (options.get("rlhf_type", "sft") for options in (saved.options, to_dict(job)))
     if was != method:
         yield (
@@ -112,7 +112,7 @@ def _conflicts(saved: Saved, job: Group, shape: dict[str, int]) -> Iterator[str]
         )
 
 
-def resume_notices(job: "RLHFArguments | StageArguments") -> Iterator[str]:
+def resume_notices(job: "RLHFArguments | OfflineArguments") -> Iterator[str]:
     if not (saved := job.resume_source()):
         return
     for name, (old, new) in changes(saved, job).items():

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Self
 
 from rlft.arguments.data import text_or_file, unreadable
-from rlft.arguments.fields import Group, option
+from rlft.arguments.fields import Arguments, option
 from rlft.errors import UserError
 
 # The built-in reward that reads the options with each prefix.
@@ -16,7 +16,7 @@ _READERS = {"cosine_": "cosine", "repetition_": "repetition", "soft_": "soft_ove
 
 
 @dataclass(frozen=True, kw_only=True)
-class RewardArguments(Group):
+class RewardArguments(Arguments):
     """Rewards"""
 
     reward_funcs: tuple[str | Callable, ...] = option(

@@ -11,7 +11,7 @@ from rlft.arguments.data import DataArguments
 from rlft.arguments.distillation import GKD_DEFAULTS, DistillationArguments, method_problems
 from rlft.arguments.distributed import DistributedArguments, Layout
 from rlft.arguments.engine import EngineArguments
-from rlft.arguments.fields import Group, option
+from rlft.arguments.fields import Arguments, option
 from rlft.arguments.grpo import GRPOArguments, SamplingArguments
 from rlft.arguments.idle import idle_notices
 from rlft.arguments.model import ModelArguments, TunerArguments
@@ -21,13 +21,13 @@ from rlft.arguments.output import EvaluationArguments, OutputArguments
 from rlft.arguments.parsing import refuse
 from rlft.arguments.resuming import CheckpointArguments, fits, resume_notices, resume_problems, step_shape
 from rlft.arguments.reward import RewardArguments
-from rlft.arguments.saved import Saved
 from rlft.arguments.turns import TurnArguments
 from rlft.arguments.values import hint_for_choice, join_words
 from rlft.arguments.versions import version_problems
 from rlft.arguments.world import world_size
 from rlft.errors import UserError
 from rlft.objectives import OBJECTIVES
+from rlft.run.saved import Saved
 
 RLHF_TYPES = ("grpo", "gkd")
 ALL_TYPES = [*RLHF_TYPES, "dpo", "kto", "rm"]  # those three are jobs of their own, in stages.py
@@ -35,7 +35,7 @@ OTHER_SWIFT_TYPES = ("orpo", "simpo", "cpo", "ppo")
 
 
 @dataclass(frozen=True, kw_only=True)
-class RLHFArguments(Group):
+class RLHFArguments(Arguments):
     """Job"""
 
     rlhf_type: str = option(

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Literal, Self
 
-from rlft.arguments.fields import Group, option
+from rlft.arguments.fields import Arguments, option
 from rlft.arguments.grpo import SamplingArguments
 
 GYM_SCHEDULER, GYM_REWARD = "gym_scheduler", "gym_reward"
@@ -13,7 +13,7 @@ _TOOL_OPTIONS = ("tool_timeout", "tool_workers")
 
 
 @dataclass(frozen=True, kw_only=True)
-class TurnArguments(Group):
+class TurnArguments(Arguments):
     """Tools and turns"""
 
     tools: tuple[str | Callable, ...] = option(

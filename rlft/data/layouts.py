@@ -40,7 +40,7 @@ class Chat(NamedTuple):
 
 
 @dataclass(frozen=True)
-class _Layout:
+class _Columns:
     """Which column plays which part."""
 
     prompt: str
@@ -61,7 +61,7 @@ def has_prompt_column(names: Iterable[str]) -> bool:
 
 
 @functools.lru_cache(maxsize=256)
-def _layout(columns: tuple[str, ...]) -> _Layout:
+def _layout(columns: tuple[str, ...]) -> _Columns:
     by_name = {column.strip().lower(): column for column in sorted(columns)}  # sorted: lower case wins
 
     def present(*names: str) -> tuple[str, ...]:
@@ -79,7 +79,7 @@ def _layout(columns: tuple[str, ...]) -> _Layout:
             f"{problem}. The columns are {list(columns[:30])}. Name one messages, prompt or question, "
             f"or choose it like this: --columns '{example}'" + f", or join them: {format_for(own)}" * bool(own)
         )
-    return _Layout(
+    return _Columns(
         prompt=own[0],
         alpaca_input=own[-1] if len(own) == 2 else None,
         parts=() if own[0] == COMPOSED else tuple(column for column in part_columns(columns) if column not in own),
@@ -148,7 +148,7 @@ def read_chat(row: Row, default_system: str | None) -> Chat:
     return Chat(messages, _reference(row, layout, reply["content"] if reply else None), variables, reply)
 
 
-def _turns(row: Row, layout: _Layout, system: str) -> list[Message]:
+def _turns(row: Row, layout: _Columns, system: str) -> list[Message]:
     value = row[layout.prompt]
     if layout.is_chat or holds_messages(value):
         return read_messages(structured(row, layout.prompt, list))
@@ -175,7 +175,7 @@ def _refuse_media_tags(text: str, row: Row) -> None:
             raise BadRow(f"the prompt has the tag {tag[0]}, which stands for an image, video or audio, and {TEXT_ONLY}")
 
 
-def _reference(row: Row, layout: _Layout, reply: str | None) -> Any:
+def _reference(row: Row, layout: _Columns, reply: str | None) -> Any:
     label = _gold(row, layout.label) if layout.label else None
     # Beside a reply, a true or false label is KTO's. It says whether that reply is a good one.
     verdict = None if label is None else TRUTH.get(str(label).strip().lower().removesuffix(".0"))

@@ -5,15 +5,15 @@ from importlib import import_module
 
 from rlft.arguments.deploy import DeployArguments
 from rlft.console import log_to_terminal
+from rlft.engines.requirements import require
 from rlft.errors import UserError
-from rlft.rollout.requirements import require
 
 
 def run(args: DeployArguments) -> None:
     log_to_terminal()
     require(args.infer_backend)
     _check_address(args)
-    import_module(f"rlft.rollout.server.{args.infer_backend}").serve(args)
+    import_module(f"rlft.engines.server.{args.infer_backend}").serve(args)
 
 
 def _check_address(args: DeployArguments) -> None:

@@ -11,6 +11,7 @@ import torch
 from transformers import AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
 
 from rlft.arguments.model import ModelArguments
+from rlft.backends.transformers.teacher import teacher_source
 from rlft.console import as_text
 from rlft.data import Prompt
 from rlft.errors import UserError
@@ -23,7 +24,6 @@ from rlft.rewards import Sample
 from rlft.rewards.answers import AnswerChecker, gold_answers
 from rlft.rewards.answers.reasoning import ending_of, left_open
 from rlft.rewards.shown import TAIL_TOKENS
-from rlft.trainer.teacher import teacher_source
 
 _MEASURED_ROWS = 1000
 _TRIED_ROWS = 4

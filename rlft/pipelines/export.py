@@ -12,14 +12,14 @@ from transformers import PreTrainedTokenizerBase
 
 from rlft.arguments.checkpoint import serving_template
 from rlft.arguments.export import ExportArguments
-from rlft.arguments.saved import ARGS, HELD_OUT, read_json
 from rlft.console import as_text, log_to_terminal
 from rlft.errors import RunError
 from rlft.model.loading import choose_dtype, find_device, load_config, load_model, load_tokenizer
 from rlft.model.lora import causal_lm, check_saves_whole
+from rlft.model.tensor_files import write_model
 from rlft.model.weights import policy_weights
-from rlft.trainer.run_folder import write_json
-from rlft.trainer.tensor_files import write_model
+from rlft.run.folder import write_json
+from rlft.run.saved import ARGS, HELD_OUT, read_json
 
 # Left from another model, these would be read in place of what the export holds, or as if they described it.
 STALE = (

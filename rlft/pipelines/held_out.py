@@ -14,7 +14,6 @@ from rlft.arguments.model import ModelArguments
 from rlft.arguments.parsing import parse, to_dict
 from rlft.arguments.resuming import describe_change
 from rlft.arguments.rlhf import RLHF_TYPES
-from rlft.arguments.saved import ARGS, MANIFEST, Saved, read_json
 from rlft.data import load_prompts
 from rlft.data.examples import Encoder, load_examples
 from rlft.data.sources import Source
@@ -23,7 +22,8 @@ from rlft.data.template import Template
 from rlft.errors import UserError
 from rlft.model.loading import load_config, stop_token_ids
 from rlft.pipelines.prompting import context_length
-from rlft.pipelines.sameness import examples_digest, prompts_digest
+from rlft.run.sameness import examples_digest, prompts_digest
+from rlft.run.saved import ARGS, MANIFEST, Saved, read_json
 from rlft.turns.toolbox import with_tools
 
 logger = logging.getLogger(__name__)

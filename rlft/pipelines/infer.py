@@ -15,25 +15,25 @@ import numpy as np
 from tqdm import tqdm
 
 from rlft.arguments.infer import InferArguments
-from rlft.arguments.saved import MANIFEST, read_json
 from rlft.console import as_text, log_to_terminal
 from rlft.data import Prompt, PromptSet, load_prompts
 from rlft.data.layouts import BadRow, read_chat
 from rlft.data.template import Template
+from rlft.engines.embedded import EmbeddedEngine
 from rlft.errors import UserError
 from rlft.model.loading import find_device, load_config, load_model, load_tokenizer
 from rlft.pipelines.held_out import folder_of, past_of, replayed
 from rlft.pipelines.prepare import open_turns
 from rlft.pipelines.prompting import context_length, room_for_prompt, sampling_of
 from rlft.rewards import Rewards
-from rlft.rollout.embedded import EmbeddedEngine
+from rlft.run.saved import MANIFEST, read_json
+from rlft.run.stopwatch import Stopwatch
+from rlft.runtime.mesh import Mesh
 from rlft.trainer.evaluation import PROMPTS_PER_DRAW, draw_held_out
 from rlft.trainer.groups import Group, group_metrics
 from rlft.trainer.sampler import Sampler
-from rlft.trainer.stopwatch import Stopwatch
-from rlft.trainer.world import World
-from rlft.turns.episode import Trajectory
-from rlft.turns.rollout import Turns
+from rlft.turns.conversation import Trajectory
+from rlft.turns.harness import Turns
 from rlft.turns.toolbox import with_tools
 
 logger = logging.getLogger(__name__)
@@ -61,9 +61,9 @@ def _sampler(
     args: InferArguments, tokenizer: Any, rewards: Rewards, turns: Turns | None = None, total_steps: int = 1
 ) -> Iterator[Sampler]:
     """The trainer's own, on one device."""
-    world, sampling = World(find_device()), sampling_of(args.sampling, args.model, tokenizer)
-    with closing(EmbeddedEngine(load_model(args.model, world.device), tokenizer)) as engine:
-        parts = engine, sampling, tokenizer, rewards, world, Stopwatch(), total_steps
+    mesh, sampling = Mesh(find_device()), sampling_of(args.sampling, args.model, tokenizer)
+    with closing(EmbeddedEngine(load_model(args.model, mesh.device), tokenizer)) as engine:
+        parts = engine, sampling, tokenizer, rewards, mesh, Stopwatch(), total_steps
         yield Sampler(*parts, nullcontext, nullcontext, samples_alone=False, turns=turns)
 
 

@@ -14,7 +14,8 @@ from rlft.arguments.distillation import teacher_prompt_problems
 from rlft.arguments.model import ModelArguments
 from rlft.arguments.parsing import refuse
 from rlft.arguments.rlhf import RLHFArguments, check_loss_type
-from rlft.arguments.saved import Saved, read_json
+from rlft.backends.transformers.reference import reference_source
+from rlft.backends.transformers.teacher import teacher_source
 from rlft.data import PromptSet, load_prompts
 from rlft.data.split import Past
 from rlft.data.teaching import Replies, load_taught_prompts
@@ -22,14 +23,13 @@ from rlft.errors import UserError
 from rlft.model.loading import find_device, load_config, load_tokenizer, stop_token_ids
 from rlft.pipelines.held_out import check_unrecorded, past_of
 from rlft.pipelines.prompting import context_length, room_for_prompt
-from rlft.pipelines.sameness import check_source, prompts_digest
 from rlft.plugins import load_plugins
 from rlft.rewards import Rewards
-from rlft.trainer.dashboards import check_dashboards
-from rlft.trainer.reference import reference_source
-from rlft.trainer.schedule import Schedule
-from rlft.trainer.teacher import teacher_source
-from rlft.turns.rollout import Turns
+from rlft.run.dashboards import check_dashboards
+from rlft.run.sameness import check_source, prompts_digest
+from rlft.run.saved import Saved, read_json
+from rlft.run.schedule import Schedule
+from rlft.turns.harness import Turns
 from rlft.turns.toolbox import with_tools
 
 logger = logging.getLogger(__name__)

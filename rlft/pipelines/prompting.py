@@ -5,9 +5,9 @@ from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 from rlft.arguments.data import DataArguments
 from rlft.arguments.grpo import SamplingArguments
 from rlft.arguments.model import ModelArguments
+from rlft.engines.engine import Sampling
 from rlft.errors import UserError
 from rlft.model.loading import stop_token_ids
-from rlft.rollout.engine import Sampling
 
 UNSTATED_CONTEXT = 32768  # for models without positions, whose configs give no limit
 

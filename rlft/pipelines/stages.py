@@ -20,8 +20,7 @@ from transformers.utils.logging import disable_progress_bar
 
 from rlft.arguments.checkpoint import serving_template
 from rlft.arguments.distributed import Layout
-from rlft.arguments.saved import Saved
-from rlft.arguments.stages import DPOArguments, KTOArguments, RMArguments, StageArguments
+from rlft.arguments.offline import DPOArguments, KTOArguments, OfflineArguments, RMArguments
 from rlft.arguments.world import world_size
 from rlft.console import as_text, log_to_terminal
 from rlft.data.examples import UNTRAINED, Encoder, Examples, load_examples
@@ -31,15 +30,16 @@ from rlft.model.loading import choose_dtype, find_device, load_config, load_mode
 from rlft.model.lora import lora_layers, make_trainable
 from rlft.pipelines.held_out import check_unrecorded, past_of
 from rlft.pipelines.prompting import context_length
-from rlft.pipelines.sameness import check_ranks, check_source, examples_digest
-from rlft.trainer.checkpoint import Course
-from rlft.trainer.dashboards import check_dashboards
-from rlft.trainer.outcome import summary
-from rlft.trainer.reporter import Reporter
-from rlft.trainer.run_folder import claimed_folder
+from rlft.run.checkpoint import Course
+from rlft.run.dashboards import check_dashboards
+from rlft.run.folder import claimed_folder
+from rlft.run.outcome import summary
+from rlft.run.reporter import Reporter
+from rlft.run.sameness import check_ranks, check_source, examples_digest
+from rlft.run.saved import Saved
+from rlft.runtime.mesh import Mesh
 from rlft.trainer.stage_checkpoints import StageCheckpoints, StageOptimizer
 from rlft.trainer.stage_run import StageRun, StageSchedule
-from rlft.trainer.world import World
 
 logger = logging.getLogger(__name__)
 
@@ -61,7 +61,7 @@ class Result:
 
 @dataclass(frozen=True)
 class _Job:
-    args: StageArguments
+    args: OfflineArguments
     device: torch.device
     dtype: torch.dtype
     tokenizer: Any
@@ -72,38 +72,38 @@ class _Job:
     source: Saved | None  # the checkpoint to resume from
 
 
-def run(args: StageArguments) -> Result | None:
+def run(args: OfflineArguments) -> Result | None:
     """Returns None for a dry run."""
     log_to_terminal()
-    job = _prepare(args) if args.dry_run else World.prepared(lambda: _prepare(args), args.distributed.ddp_timeout)
+    job = _prepare(args) if args.dry_run else Mesh.prepared(lambda: _prepare(args), args.distributed.ddp_timeout)
     logger.info(_plan(job))
     if args.dry_run:
         print(as_text(_first_row(job)))
         return None
-    with World.join(job.device, Layout(), args.distributed.ddp_timeout) as world, ExitStack() as stack:
-        check_ranks(world, job.digest, job.source)
-        folder = Path(world.on_main(lambda: str(stack.enter_context(claimed_folder(args, job.source)))))
+    with Mesh.join(job.device, Layout(), args.distributed.ddp_timeout) as mesh, ExitStack() as stack:
+        check_ranks(mesh, job.digest, job.source)
+        folder = Path(mesh.on_main(lambda: str(stack.enter_context(claimed_folder(args, job.source)))))
         logger.info("Folder:  %s", folder)
-        with world.patient():
-            model = world.together(lambda: _load(job))
+        with mesh.patient():
+            model = mesh.together(lambda: _load(job))
         trainer = _trainer(job, model, folder)
-        optimizer = StageOptimizer(trainer, world)
+        optimizer = StageOptimizer(trainer, mesh)
         course = Course(job.digest, job.parts["train"].split, job.schedule)
         checkpoints = StageCheckpoints(folder, args, course, model, job.tokenizer, optimizer, dtype=job.dtype)
-        stage = StageRun(trainer, Reporter(folder, job.schedule, world.is_main), checkpoints)
+        stage = StageRun(trainer, Reporter(folder, job.schedule, mesh.is_main), checkpoints)
         if job.source:
             stage.resume(job.source)
         checkpoints.start_from(stage.progress())
         with stage.reporter:
             stage.train()
     result = Result(folder, checkpoints.path(stage.step), {each.step: each.metrics for each in stage.evaluations})
-    if world.is_main:
+    if mesh.is_main:
         was_finished = job.source is not None and job.source.step == stage.step
         print(as_text(summary(result.checkpoint, stage.evaluations, course.split.since, was_finished)))
     return result
 
 
-def _prepare(args: StageArguments) -> _Job:
+def _prepare(args: OfflineArguments) -> _Job:
     check_dashboards(args.output)
     device, config, tokenizer = find_device(), load_config(args.model), load_tokenizer(args.model)
     if args.method == "rm" and type(config) not in CLASSIFIERS and not args.model.trust_remote_code:
@@ -195,7 +195,7 @@ def _shared_settings(job: _Job) -> dict[str, Any]:
     }
 
 
-def _own_settings(args: StageArguments) -> dict[str, Any]:
+def _own_settings(args: OfflineArguments) -> dict[str, Any]:
     if isinstance(args, RMArguments):
         return {"center_rewards_coefficient": args.center_rewards_coefficient}
     settings: dict[str, Any] = {"router_aux_loss_coef": 0.0}

@@ -13,9 +13,9 @@ from rlft.log_names import column_name, metric_name
 from rlft.plugins import find_named, load_plugins
 from rlft.rewards.builtin import BUILT_IN
 from rlft.rewards.orm import ORM, orms
-from rlft.rewards.runners import Failed
 from rlft.rewards.sample import Sample
 from rlft.rewards.shown import row_of, with_system
+from rlft.runtime.workers import Failed
 
 # What a reward can ask for besides the dataset's columns: ms-swift's names, then TRL's.
 PROVIDED = (

@@ -18,7 +18,7 @@ import httpx
 from rlft.arguments.data import text_or_file
 from rlft.rewards.answers.reasoning import after_reasoning
 from rlft.rewards.orm import ORM
-from rlft.rewards.runners import Failed
+from rlft.runtime.workers import Failed
 
 _RUBRIC = "Grade how correct and helpful the response is."
 _INSTRUCTIONS = (

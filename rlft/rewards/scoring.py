@@ -26,9 +26,9 @@ from rlft.rewards.builtin import BUILT_IN, Accuracy, GymReward
 from rlft.rewards.calling import PROVIDED, Batch, Caller, Result, Signature, constructor_parameters
 from rlft.rewards.judge import Judge
 from rlft.rewards.orm import orms
-from rlft.rewards.runners import Failed, InProcess, Stuck, Worker, in_background
 from rlft.rewards.sample import Sample
 from rlft.rewards.shown import TAIL_TOKENS, default_system, opening
+from rlft.runtime.workers import Failed, InProcess, Stuck, Worker, in_background
 
 logger = logging.getLogger(__name__)
 

@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 
 from rlft.arguments.rlhf import RLHFArguments
+from rlft.backends.transformers.teacher import Teacher
 from rlft.loss import Head, LossOutput
 from rlft.loss.fused import TokenLoss, fused_loss
 from rlft.model.packing import to_device
 from rlft.model.policy import Reader
 from rlft.trainer.rows import Row
-from rlft.trainer.teacher import Teacher
 from rlft.trainer.update import Update
 
 
@@ -31,7 +31,7 @@ class Distillation(Update):
         is_written = torch.cat([torch.full((row.loss_tokens,), row.rollout_logprobs is None) for row in rows])
         if not (alpha and is_written.any()):
             return divergence
-        written = to_device(is_written.nonzero()[:, 0], self.world.device)
+        written = to_device(is_written.nonzero()[:, 0], self.mesh.device)
         cross_entropy = TokenLoss(lambda _, scores: (-alpha * weight * scores.logprobs, {}))
 
         def loss(hidden: Tensor, head: Head, targets: Tensor) -> LossOutput:

@@ -47,7 +47,7 @@ def draw_held_out(
     sampler: Sampler, prompts: Sequence[Prompt], size: int, seed: int, step: int, stride: int = PROMPTS_PER_DRAW
 ) -> Iterator[tuple[Draw, list[Group]]]:
     """Every evaluation and `rlft infer` use the same random streams, so two of them differ only by the weights."""
-    stride *= sampler.world.size
+    stride *= sampler.mesh.size
     for start in range(0, len(prompts), stride):
         draw = sampler.draw(prompts[start : start + stride], size, f"{seed}/eval", start, step)
         yield draw, make_groups(draw, sampler.verdicts(draw), sampler.rewards)

@@ -13,19 +13,19 @@ from torch import Tensor
 
 from rlft.arguments.parsing import notice
 from rlft.arguments.rlhf import RLHFArguments
+from rlft.backends.transformers.micro_batches import Passes
+from rlft.backends.transformers.teacher import Teacher
 from rlft.data.prompt import Prompt
+from rlft.engines.engine import Lost
 from rlft.errors import UserError
-from rlft.rewards.runners import in_background
-from rlft.rollout.engine import Lost
+from rlft.run.reporter import Reporter
+from rlft.run.schedule import Schedule
+from rlft.runtime.workers import in_background
 from rlft.trainer.advantages import advantages
 from rlft.trainer.groups import Group, completion_records, group_metrics, make_groups
-from rlft.trainer.passes import Passes
-from rlft.trainer.reporter import Reporter
 from rlft.trainer.rows import Row
 from rlft.trainer.sampler import Draw, Sampler
-from rlft.trainer.schedule import Schedule
-from rlft.trainer.teacher import Teacher
-from rlft.turns.episode import Trajectory
+from rlft.turns.conversation import Trajectory
 
 
 @dataclass
@@ -76,7 +76,7 @@ class Experience:
     def settle(self, count: int | None = None) -> None:
         """Wait until the draws in the background, or the first `count`, are scored. What a server lost is dropped."""
         for draw, _ in self._ahead[:count]:
-            if lost := self.sampler.world.together(partial(_finish, draw), alone=True):
+            if lost := self.sampler.mesh.together(partial(_finish, draw), alone=True):
                 notice(f"{lost} Waiting for it, to send the weights and sample again.")
                 self._ahead.clear()
 
@@ -163,7 +163,7 @@ class Experience:
             self.reporter.note({"rollout/staleness": step - started_at})
         self.position += len(prompts)
         if looks_ahead and not self._ahead:
-            self.sampler.world.together(draw.own_verdicts, alone=True)  # rewards see one batch at a time
+            self.sampler.mesh.together(draw.own_verdicts, alone=True)  # rewards see one batch at a time
             self._start_draw(step)
         return draw
 

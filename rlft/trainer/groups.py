@@ -10,11 +10,11 @@ import torch
 from torch import Tensor
 
 from rlft.data.prompt import Prompt
+from rlft.engines.engine import Completion
 from rlft.rewards import Rewards
-from rlft.rollout.engine import Completion
 from rlft.trainer.advantages import total_rewards
 from rlft.trainer.sampler import Draw, Verdict
-from rlft.turns.episode import Trajectory, trajectory_metrics
+from rlft.turns.conversation import Trajectory, trajectory_metrics
 
 
 @dataclass

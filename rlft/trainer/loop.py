@@ -8,21 +8,21 @@ from time import perf_counter
 import torch
 
 from rlft.arguments.rlhf import RLHFArguments
-from rlft.arguments.saved import Saved
+from rlft.backends.transformers.optimizer import Optimizer
+from rlft.backends.transformers.reference import Reference
 from rlft.data.prompt import Prompt
 from rlft.model.memory import GIB
-from rlft.trainer.checkpoint import Checkpoints
+from rlft.run.checkpoint import Checkpoints
+from rlft.run.health import check_engine
+from rlft.run.outcome import forget_replies
+from rlft.run.progress import Progress
+from rlft.run.reporter import Reporter
+from rlft.run.saved import Saved
+from rlft.run.schedule import Schedule
+from rlft.run.stopping import saved_on_stop
 from rlft.trainer.evaluation import Evaluation, evaluate
 from rlft.trainer.experience import Experience
-from rlft.trainer.health import check_engine
-from rlft.trainer.optimizer import Optimizer
-from rlft.trainer.outcome import forget_replies
-from rlft.trainer.progress import Progress
-from rlft.trainer.reference import Reference
-from rlft.trainer.reporter import Reporter
 from rlft.trainer.sampler import Sampler
-from rlft.trainer.schedule import Schedule
-from rlft.trainer.stopping import saved_on_stop
 from rlft.trainer.update import Update
 
 logger = logging.getLogger(__name__)
@@ -53,7 +53,7 @@ class Trainer:
                     self.checkpoints.save(progress, resumable=not self.args.checkpoint.save_only_model)
                 if self.step >= self.schedule.total_steps:
                     break
-                self.optimizer.world.heed_signals()
+                self.optimizer.mesh.heed_signals()
                 self.train_step()
                 progress = self.progress()
 
@@ -75,7 +75,7 @@ class Trainer:
             self.reference.move_toward_policy(grpo.ref_model_mixup_alpha)
 
         metrics = gradient.metrics | gap | {"grad_norm": gradient.norm, "learning_rate": learning_rate}
-        if self.optimizer.world.device.type == "cuda":
+        if self.optimizer.mesh.device.type == "cuda":
             metrics["memory(GiB)"] = torch.cuda.max_memory_allocated() / GIB
         self.reporter.note(metrics | stopwatch.take() | {"step_time": perf_counter() - started})
         self.reporter.finish_step(self.step)

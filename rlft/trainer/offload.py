@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from rlft.arguments.engine import EngineArguments
-from rlft.rollout.parking import parked
+from rlft.engines.parking import parked
 
 
 def offloaded(args: EngineArguments, model: nn.Module, optimizer: torch.optim.Optimizer) -> AbstractContextManager:

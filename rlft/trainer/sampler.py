@@ -11,14 +11,14 @@ from typing import Any
 from transformers import PreTrainedTokenizerBase
 
 from rlft.data.prompt import Prompt
+from rlft.engines.engine import Completion, Engine, Request, Sampling
 from rlft.rewards import Rewards
-from rlft.rewards.runners import in_background
 from rlft.rewards.sample import Sample
-from rlft.rollout.engine import Completion, Engine, Request, Sampling
-from rlft.trainer.stopwatch import Stopwatch
-from rlft.trainer.world import World
-from rlft.turns.episode import Trajectory
-from rlft.turns.rollout import Turns
+from rlft.run.stopwatch import Stopwatch
+from rlft.runtime.mesh import Mesh
+from rlft.runtime.workers import in_background
+from rlft.turns.conversation import Trajectory
+from rlft.turns.harness import Turns
 
 Verdict = dict[str, Any]  # one completion's `scores`, and the `extras` and `metrics` that its rewards logged
 
@@ -40,12 +40,12 @@ class Sampler:
     sampling: Sampling
     tokenizer: PreTrainedTokenizerBase
     rewards: Rewards
-    world: World
+    mesh: Mesh
     stopwatch: Stopwatch
     total_steps: int
     make_room: Callable[[], AbstractContextManager[None]]
     pause: Callable[[], AbstractContextManager[None]]  # holds an engine whose background work would slow the trainer
-    samples_alone: bool  # see World.together
+    samples_alone: bool  # see Mesh.together
     turns: Turns | None = None
     stale: bool = True  # the policy has changed since the engine last took its weights
 
@@ -53,13 +53,13 @@ class Sampler:
         self.sync()
         with self.stopwatch.time("rollout"), self.make_room():
             work = partial(self.draw_own, prompts, group_size, stream, position, step)
-            own = self.world.together(work, self.samples_alone)
+            own = self.mesh.together(work, self.samples_alone)
         return self.gather(own, prompts)
 
     def sync(self) -> None:
         if self.stale:
             with self.stopwatch.time("sync"):
-                self.world.together(self.engine.sync_weights)
+                self.mesh.together(self.engine.sync_weights)
             self.stale = False
 
     @contextmanager
@@ -81,14 +81,14 @@ class Sampler:
 
         Rewards see one batch at a time, so they first finish the draw that this one comes `after`.
         """
-        places = self.world.share(range(len(prompts)))
+        places = self.mesh.share(range(len(prompts)))
         starts = [
             (prompts[place], sample_seed(f"{stream}/{position + place}/{member}"))
             for place in places
             for member in range(group_size)
         ]
         completions = self._complete(starts)
-        own = self.world.share(prompts)
+        own = self.mesh.share(prompts)
         texts = reply_texts(completions, self.tokenizer, self.sampling)
         samples = [
             c.as_sample(prompt) if isinstance(c, Trajectory) else Sample(prompt, c.token_ids, text, c.finish_reason)
@@ -101,17 +101,17 @@ class Sampler:
         return Draw(own, group_size, completions, texts, verdicts)
 
     def gather(self, own: Draw, prompts: Sequence[Prompt]) -> Draw:
-        entries = self.world.gather([(vars(c), text) for c, text in zip(own.completions, own.texts, strict=True)])
+        entries = self.mesh.gather([(vars(c), text) for c, text in zip(own.completions, own.texts, strict=True)])
         completions = [(Trajectory if self.turns else Completion)(**fields) for fields, _ in entries]
         return Draw(prompts, own.group_size, completions, [text for _, text in entries], own.own_verdicts)
 
     def verdicts(self, draw: Draw) -> list[Verdict]:
         with self.stopwatch.time("reward"):
-            return self.world.gather(self.world.together(draw.own_verdicts, alone=True))
+            return self.mesh.gather(self.mesh.together(draw.own_verdicts, alone=True))
 
     def _complete(self, starts: list[tuple[Prompt, int]]) -> list[Completion]:
         if self.turns:
-            return [*self.turns.play(self.engine, self.sampling, starts, self.world.gather)]
+            return [*self.turns.play(self.engine, self.sampling, starts, self.mesh.gather)]
         return self.engine.generate([Request(prompt.token_ids, seed) for prompt, seed in starts], self.sampling)
 
     def _judge(self, samples: list[Sample], step: int, after: Future[Draw] | None = None) -> list[Verdict]:

@@ -8,20 +8,20 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from rlft.backends.transformers.optimizer import MOMENTS
 from rlft.model.lora import causal_lm
 from rlft.model.overrides import Override, overridden
+from rlft.model.tensor_files import Named, write_model
 from rlft.model.weights import policy_weights
-from rlft.trainer.checkpoint import Checkpoints
-from rlft.trainer.optimizer import MOMENTS
-from rlft.trainer.tensor_files import Named, write_model
-from rlft.trainer.world import World
+from rlft.run.checkpoint import Checkpoints
+from rlft.runtime.mesh import Mesh
 
 
 class StageOptimizer:
     """The state of the trainer's AdamW, whose weights are in float32 and so their own masters."""
 
-    def __init__(self, trainer: Any, world: World) -> None:
-        self.adamw, self.scaler, self.world = trainer.create_optimizer(), trainer.accelerator.scaler, world
+    def __init__(self, trainer: Any, mesh: Mesh) -> None:
+        self.adamw, self.scaler, self.mesh = trainer.create_optimizer(), trainer.accelerator.scaler, mesh
         self.parameters = [parameter for group in self.adamw.param_groups for parameter in group["params"]]
         for parameter in self.parameters:  # AdamW would leave out a weight that has had no gradient yet
             moments = {name: torch.zeros_like(parameter) for name in MOMENTS}

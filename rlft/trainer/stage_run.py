@@ -15,15 +15,15 @@ from torch.nn.attention import sdpa_kernel
 from transformers import TrainerCallback, TrainerState
 from transformers.trainer import TRAINER_STATE_NAME
 
-from rlft.arguments.saved import Saved
 from rlft.errors import CollectiveError, RunError
 from rlft.model.attention import SDPA_KERNELS
+from rlft.run.progress import Progress
+from rlft.run.reporter import Reporter
+from rlft.run.saved import Saved
+from rlft.run.schedule import Schedule
+from rlft.run.stopping import saved_on_stop
 from rlft.trainer.evaluation import Evaluation
-from rlft.trainer.progress import Progress
-from rlft.trainer.reporter import Reporter
-from rlft.trainer.schedule import Schedule
 from rlft.trainer.stage_checkpoints import StageCheckpoints
-from rlft.trainer.stopping import saved_on_stop
 
 logger = logging.getLogger(__name__)
 
@@ -54,14 +54,14 @@ class StageRun(TrainerCallback):
 
     def __post_init__(self) -> None:
         self.schedule, self.optimizer = self.reporter.schedule, self.checkpoints.optimizer
-        self.world = self.optimizer.world
+        self.mesh = self.optimizer.mesh
         self.trainer.add_callback(self)
 
     def train(self) -> None:
         self._finished = self.progress()
         with saved_on_stop(self.checkpoints, lambda: self._finished), sdpa_kernel(SDPA_KERNELS):
             if not self._fits_in_memory():
-                raise (RunError if self.world.size == 1 else CollectiveError)(
+                raise (RunError if self.mesh.size == 1 else CollectiveError)(
                     "Out of GPU memory. Lower --per_device_train_batch_size, and raise --gradient_accumulation_steps "
                     "by as much to resume. Or lower --max_length."
                 )
@@ -83,7 +83,7 @@ class StageRun(TrainerCallback):
             group["lr"] = self._rate
 
     def on_substep_end(self, *_: Any, **__: Any) -> None:
-        self.world.heed_signals()
+        self.mesh.heed_signals()
 
     on_prediction_step = on_substep_end
 
@@ -116,7 +116,7 @@ class StageRun(TrainerCallback):
         if self.schedule.saves(self.step):
             self.checkpoints.save(self._finished, resumable=not self.schedule.args.checkpoint.save_only_model)
         if self.step < self.schedule.total_steps:
-            self.world.heed_signals()
+            self.mesh.heed_signals()
 
     def _fits_in_memory(self) -> bool:
         """Returns instead of raising, because the error holds the step's activations and saving needs room."""
@@ -138,7 +138,7 @@ class StageRun(TrainerCallback):
             state.compute_steps(self.trainer.args, self.schedule.total_steps)
             self.trainer._load_from_checkpoint = lambda _: None
             with ExitStack() as stack:
-                folder = self.world.together(lambda: _saved_aside(state, stack))
+                folder = self.mesh.together(lambda: _saved_aside(state, stack))
                 self.trainer.train(resume_from_checkpoint=folder)
 
 

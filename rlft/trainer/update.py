@@ -10,13 +10,13 @@ import torch
 from torch import Tensor
 
 from rlft.arguments.rlhf import RLHFArguments
+from rlft.backends.transformers.micro_batches import Passes
+from rlft.backends.transformers.teacher import Teacher
 from rlft.loss import Head, LossInputs, LossOutput, high_entropy_mask, policy_loss, row_weights
 from rlft.loss.policy import check_head
 from rlft.model.packing import to_device
 from rlft.model.policy import Reader
-from rlft.trainer.passes import Passes
 from rlft.trainer.rows import Row, joined
-from rlft.trainer.teacher import Teacher
 
 
 @dataclass
@@ -32,7 +32,7 @@ class Update:
     def __init__(self, args: RLHFArguments, passes: Passes, teacher: Teacher | None) -> None:
         check_head(args.objective, passes.policy.output_layer.softcap)
         self.args, self.objective, self.passes = args, args.objective, passes
-        self.optimizer, self.world = passes.optimizer, passes.world
+        self.optimizer, self.mesh = passes.optimizer, passes.mesh
         self.needs_advantage = args.objective.needs_advantage and teacher is None
 
     def compute_gradient(self, rows: Sequence[Row], meanwhile: Callable[[], None] = lambda: None) -> Gradient:
@@ -89,7 +89,7 @@ class Update:
         return partial(self._loss, rows, entropy_weight)
 
     def _loss(self, rows: list[Row], entropy_weight: float, hidden: Tensor, head: Head, targets: Tensor) -> LossOutput:
-        device = self.world.device
+        device = self.mesh.device
         inputs = LossInputs(
             targets=targets,
             lengths=[row.loss_tokens for row in rows],
@@ -109,7 +109,7 @@ class Update:
         """The loss, and means over the tokens that were computed."""
         local = [{"loss": output.loss.item(), **{k: v.item() for k, v in output.metrics.items()}} for output in outputs]
         sums: dict[str, float] = defaultdict(float, loss=0.0)
-        for entry in self.world.gather(local):
+        for entry in self.mesh.gather(local):
             for name, value in entry.items():
                 sums[name] += value
         return {name: value if name == "loss" else value / tokens for name, value in sums.items()}

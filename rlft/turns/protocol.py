@@ -12,7 +12,7 @@ from uuid import uuid4
 from rlft.data.layouts import Message, structured
 from rlft.rewards.sample import new_request_id
 from rlft.rewards.shown import default_system, row_of, with_system
-from rlft.turns.episode import Episode
+from rlft.turns.conversation import Episode
 
 # Fields that would change the prompt, which is only ever rendered from the row and the messages.
 FIXED_FIELDS = ("images", "audios", "videos", "objects", "tools", "chat_template_kwargs")

@@ -12,11 +12,11 @@ from rlft.arguments.turns import TurnArguments
 from rlft.data.layouts import Message
 from rlft.errors import UserError
 from rlft.plugins import describe, find_named, swift_stand_in
-from rlft.rewards.runners import Failed
 from rlft.rewards.shown import opening
-from rlft.turns.episode import Episode
+from rlft.runtime.event_loop import TimedOut, Waiter
+from rlft.runtime.workers import Failed
+from rlft.turns.conversation import Episode
 from rlft.turns.protocol import FIXED_FIELDS, RolloutInferRequest, choice_of, request_of
-from rlft.turns.waiting import TimedOut, Waiter
 
 # Schedulers by the names that --multi_turn_scheduler uses. Plugins add theirs.
 multi_turns: dict[str, Any] = {}

@@ -15,10 +15,10 @@ from rlft.arguments.turns import TurnArguments
 from rlft.data.layouts import BadRow, Message
 from rlft.errors import RunError, UserError
 from rlft.plugins import find_named, load_plugins
-from rlft.rewards.runners import Failed, Stuck, Worker, in_background
-from rlft.turns.episode import TOOL_COUNTS, Episode
+from rlft.runtime.event_loop import TimedOut, Waiter
+from rlft.runtime.workers import Failed, Stuck, Worker, in_background
+from rlft.turns.conversation import TOOL_COUNTS, Episode
 from rlft.turns.seams import Seams
-from rlft.turns.waiting import TimedOut, Waiter
 
 # Tools by the names that --tools uses. Plugins add theirs.
 tools: dict[str, Callable] = {}

@@ -10,13 +10,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rlft.arguments.fields import REQUIRED, Group, option
+from rlft.arguments.fields import REQUIRED, Arguments, option
 from rlft.arguments.parsing import parse, to_dict, value_of
 from rlft.errors import UserError
 
 
 @dataclass(frozen=True, kw_only=True)
-class Inner(Group):
+class Inner(Arguments):
     """Inner"""
 
     count: int = option(1, "A count.", at_least=1, aliases=("old_count",))
@@ -31,7 +31,7 @@ class Inner(Group):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Job(Group):
+class Job(Arguments):
     """Job"""
 
     name: str = option(REQUIRED, "A name.")

@@ -13,11 +13,11 @@ from hypothesis import strategies as st
 import rlft
 from rlft.arguments.parsing import parse
 from rlft.arguments.rlhf import RLHFArguments
-from rlft.arguments.saved import checkpoints_in
 from rlft.errors import UserError
 from rlft.pipelines.prepare import prepare
 from rlft.pipelines.rlhf import grpo_trainer
-from rlft.trainer.run_folder import tidy
+from rlft.run.folder import tidy
+from rlft.run.saved import checkpoints_in
 from tests.checkpoints.comparing import tensors
 from tests.trainer.runs import options, read_log, trainer_for
 

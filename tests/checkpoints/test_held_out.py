@@ -11,11 +11,11 @@ import rlft
 from rlft.arguments.export import ExportArguments
 from rlft.arguments.infer import InferArguments
 from rlft.arguments.parsing import parse
-from rlft.arguments.saved import checkpoints_in
 from rlft.errors import UserError
 from rlft.pipelines import export, infer
+from rlft.run.outcome import summary
+from rlft.run.saved import checkpoints_in
 from rlft.trainer.evaluation import Evaluation
-from rlft.trainer.outcome import summary
 from tests.stages.jobs import write
 from tests.trainer.runs import checksum, options, read_log, trainer_for
 

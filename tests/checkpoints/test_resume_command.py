@@ -1,8 +1,8 @@
 import pytest
 
+from rlft.arguments.offline import SFTArguments
 from rlft.arguments.parsing import parse
-from rlft.arguments.stages import SFTArguments
-from rlft.trainer.stopping import resume_command
+from rlft.run.stopping import resume_command
 
 
 @pytest.mark.parametrize(("machines", "launch"), [(1, "NPROC_PER_NODE=4 rlft sft "), (2, "NPROC_PER_NODE=2 NNODES=2 ")])

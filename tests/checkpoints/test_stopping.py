@@ -20,14 +20,14 @@ import rlft
 from rlft.arguments.distributed import Layout
 from rlft.arguments.parsing import parse
 from rlft.arguments.rlhf import RLHFArguments
-from rlft.arguments.saved import checkpoints_in, flaw
+from rlft.backends.transformers.optimizer import Optimizer
+from rlft.engines.embedded import EmbeddedEngine
 from rlft.errors import RunError, UserError
 from rlft.model.policy import Policy
-from rlft.rollout.embedded import EmbeddedEngine
-from rlft.trainer import lifeline, world
+from rlft.run.saved import checkpoints_in, flaw
+from rlft.run.stopping import resume_command
+from rlft.runtime import mesh, watchdog
 from rlft.trainer.loop import Trainer
-from rlft.trainer.optimizer import Optimizer
-from rlft.trainer.stopping import resume_command
 from tests.checkpoints.comparing import Mishap, assert_close_run, assert_same_run, assert_same_weights, tensors
 from tests.distributed.processes import is_alive, run, started, statuses, train, wait_for
 from tests.trainer.runs import options, read_log
@@ -247,8 +247,8 @@ def fail_beside_a_stuck_rank():
             raise RunError("the cause")
         time.sleep(600)
 
-    world.QUIET_SECONDS = 0.1
-    with world.World.join(torch.device("cpu"), Layout(), patience=600) as ranks:
+    mesh.QUIET_SECONDS = 0.1
+    with mesh.Mesh.join(torch.device("cpu"), Layout(), patience=600) as ranks:
         ranks.together(work)
 
 
@@ -260,8 +260,8 @@ def test_a_failed_rank_tells_why_while_another_is_stuck(tmp_path):
 
 
 def hang_beside(job, event):
-    """Rank 0 is in no collective when rank 1 ends, so only its lifeline can tell."""
-    lifeline.GRACE_SECONDS = 2
+    """Rank 0 is in no collective when rank 1 ends, so only its watchdog can tell."""
+    watchdog.GRACE_SECONDS = 2
     ending = (lambda _: os.kill(os.getpid(), signal.SIGKILL)) if event == "SIGKILL" else None
     Trainer.train_step = ending if os.environ["RANK"] == "1" else lambda _: time.sleep(600)
     train(job)
@@ -280,7 +280,7 @@ def run_out_of_memory(job):
     def learn(*_, **__):
         raise torch.OutOfMemoryError
 
-    lifeline.GRACE_SECONDS = 2
+    watchdog.GRACE_SECONDS = 2
     if os.environ["RANK"] == "1":
         Policy.learn = learn
     train(job)
@@ -345,7 +345,7 @@ def test_ranks_do_not_outlive_a_killed_launcher(job, tmp_path):
 
 
 def train_with_slow_beats(job):
-    lifeline.GRACE_SECONDS = lifeline.BEAT_SECONDS / 100
+    watchdog.GRACE_SECONDS = watchdog.BEAT_SECONDS / 100
     train(job)
 
 

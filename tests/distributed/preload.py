@@ -4,7 +4,7 @@ import os
 from importlib import import_module
 
 os.environ["CUDA_VISIBLE_DEVICES"] = ""
-for name in ("rlft.pipelines.rlhf", "rlft.rollout.embedded", "rlft_cli.app", "torch._dynamo", "pytest"):
+for name in ("rlft.pipelines.rlhf", "rlft.engines.embedded", "rlft_cli.app", "torch._dynamo", "pytest"):
     import_module(name)
 for family in ("llama", "qwen2", "qwen3_moe", "lfm2"):
     import_module(f"transformers.models.{family}.modeling_{family}")

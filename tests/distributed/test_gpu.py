@@ -8,9 +8,9 @@ import torch
 import torch.distributed as dist
 
 import rlft
+from rlft.engines.embedded import forward
+from rlft.engines.embedded.stock import CachedDecoder
 from rlft.model.sharding import local
-from rlft.rollout.embedded import forward
-from rlft.rollout.embedded.stock import CachedDecoder
 from tests.checkpoints.comparing import assert_close_moments, second_step_in_two_layouts, tensors
 from tests.tiny import save_model
 from tests.trainer.runs import options, read_log, relative_error, trainer_for

@@ -14,12 +14,11 @@ import rlft
 from rlft.arguments.distributed import Layout
 from rlft.arguments.parsing import parse
 from rlft.arguments.rlhf import RLHFArguments
+from rlft.engines.embedded import engine as embedded
+from rlft.engines.embedded import forward
 from rlft.errors import UserError
-from rlft.model import sharding
+from rlft.model import sharding, tensor_files
 from rlft.pipelines import rlhf
-from rlft.rollout.embedded import engine as embedded
-from rlft.rollout.embedded import forward
-from rlft.trainer import tensor_files
 from tests.checkpoints.comparing import assert_close_moments, assert_close_run, second_step_in_two_layouts, tensors
 from tests.distributed.processes import run, train
 from tests.tiny import save_model

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 
 from rlft.arguments.distributed import Layout
-from rlft.trainer.world import World
+from rlft.runtime.mesh import Mesh
 from tests.distributed.processes import free_port
 
 pytestmark = pytest.mark.gpu
@@ -21,29 +21,29 @@ SETTINGS = dict(NET="Socket", SOCKET_IFNAME="lo", SOCKET_FAMILY="AF_INET", IB_DI
 def sum_on_a_full_gpu_and_wait_for_a_save():
     device = torch.device("cuda", 0)
     torch.zeros(1, device=device)
-    World.prepared(lambda: None, 120)
-    with World.join(device, Layout(), TIMEOUT) as world:
+    Mesh.prepared(lambda: None, 120)
+    with Mesh.join(device, Layout(), TIMEOUT) as mesh:
         gradients, hoard = [torch.ones(size, device=device) for size in (1, 2**10, 2**17, 2**24)], []
-        world.heed_signals()
-        for size in (2**30, 2**25, 2**21) if world.is_main else ():
+        mesh.heed_signals()
+        for size in (2**30, 2**25, 2**21) if mesh.is_main else ():
             try:
                 while True:
                     hoard.append(torch.empty(size, dtype=torch.uint8, device=device))
             except torch.OutOfMemoryError:
                 pass
-        world.heed_signals()
+        mesh.heed_signals()
         assert torch.cuda.mem_get_info()[0] < 2**25
-        assert all(world.sum(gradient)[-1].item() == 2 for gradient in gradients)
-        world.heed_signals()
+        assert all(mesh.sum(gradient)[-1].item() == 2 for gradient in gradients)
+        mesh.heed_signals()
         hoard.clear()
         torch.cuda.empty_cache()
 
         def save():
-            time.sleep((TIMEOUT + 2) * world.is_main)
+            time.sleep((TIMEOUT + 2) * mesh.is_main)
             dist.all_reduce(gradients[0])
             return gradients[0].item()
 
-        assert world.together(save, stoppable=False) == 4
+        assert mesh.together(save, stoppable=False) == 4
 
 
 def test_nccl_needs_no_memory_at_the_first_sum_and_waits_for_a_save():

@@ -12,10 +12,10 @@ import rlft
 from rlft.arguments.distributed import Layout
 from rlft.errors import CollectiveError
 from rlft.pipelines import rlhf
-from rlft.trainer import lifeline
+from rlft.run.checkpoint import Checkpoints
+from rlft.runtime import watchdog
+from rlft.runtime.mesh import Mesh
 from rlft.trainer import world as world_module
-from rlft.trainer.checkpoint import Checkpoints
-from rlft.trainer.world import World
 from tests.distributed.processes import run, started, statuses
 from tests.trainer.runs import options
 
@@ -48,20 +48,20 @@ def test_slow_downloads_and_a_slow_save_are_waited_for(model_dir, tmp_path):
 
 
 def hang_after_a_save():
-    lifeline.GRACE_SECONDS = 1
-    with World.join(CPU, Layout(), TIMEOUT) as world:
-        world.on_main(lambda: None)
+    watchdog.GRACE_SECONDS = 1
+    with Mesh.join(CPU, Layout(), TIMEOUT) as mesh:
+        mesh.on_main(lambda: None)
         time.sleep(600 * is_first())
-        world.heed_signals()
+        mesh.heed_signals()
 
 
 def die_in_a_save():
-    with World.join(CPU, Layout(), 3600) as world:
-        world.on_main(lambda: os.kill(os.getpid(), signal.SIGKILL))
+    with Mesh.join(CPU, Layout(), 3600) as mesh:
+        mesh.on_main(lambda: os.kill(os.getpid(), signal.SIGKILL))
 
 
 def freeze_in_a_download():
-    World.prepared(lambda: is_first() and os.kill(os.getpid(), signal.SIGSTOP), TIMEOUT)
+    Mesh.prepared(lambda: is_first() and os.kill(os.getpid(), signal.SIGSTOP), TIMEOUT)
 
 
 @pytest.mark.parametrize("mishap", [die_in_a_save, freeze_in_a_download, hang_after_a_save])

@@ -3,9 +3,9 @@ import random
 import torch
 from peft import LoraConfig, get_peft_model
 
-from rlft.rollout.embedded.forward import Forward
-from rlft.rollout.embedded.wave import generate
-from rlft.rollout.engine import Request
+from rlft.engines.embedded.forward import Forward
+from rlft.engines.embedded.wave import generate
+from rlft.engines.engine import Request
 from tests.tiny import VOCAB
 
 STOPS = tuple(range(10, 40))  # about one token in nine, so that lengths are uneven

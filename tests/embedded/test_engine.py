@@ -4,11 +4,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from rlft.engines.embedded import EmbeddedEngine, wave
+from rlft.engines.embedded.forward import Forward
+from rlft.engines.embedded.stock import CachedDecoder, PlainDecoder
+from rlft.engines.engine import Request, Sampling
 from rlft.errors import RunError
-from rlft.rollout.embedded import EmbeddedEngine, wave
-from rlft.rollout.embedded.forward import Forward
-from rlft.rollout.embedded.stock import CachedDecoder, PlainDecoder
-from rlft.rollout.engine import Request, Sampling
 from tests.embedded.helpers import STOPS, decode, gaps, ids, make_requests, stock_logprobs, with_lora
 from tests.tiny import FAMILIES, SLIDING, VOCAB, make_model, make_tokenizer
 
@@ -87,7 +87,7 @@ def test_waves_follow_free_memory(monkeypatch, memory, most_rows):
     model, requests = make_model(), make_requests(lengths=(2, 3), group=8)
     engine = EmbeddedEngine(model, TOKENIZER)
     together = engine.generate(requests, UNEVEN)
-    monkeypatch.setattr("rlft.rollout.embedded.engine.free_bytes", lambda _: memory)
+    monkeypatch.setattr("rlft.engines.embedded.engine.free_bytes", lambda _: memory)
     shapes = record_input_shapes(model)
     assert ids(engine.generate(requests, UNEVEN)) == ids(together)
     assert most_rows / 2 <= max(rows for rows, _ in shapes) <= most_rows

@@ -9,22 +9,22 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.nn.functional import rms_norm, scaled_dot_product_attention, silu
 
-from rlft.rollout.embedded import EmbeddedEngine, sampler
-from rlft.rollout.embedded.forward import Forward
-from rlft.rollout.embedded.stock import CachedDecoder
-from rlft.rollout.embedded.wave import Wave
-from rlft.rollout.engine import Sampling
+from rlft.engines.embedded import EmbeddedEngine, sampler
+from rlft.engines.embedded.forward import Forward
+from rlft.engines.embedded.stock import CachedDecoder
+from rlft.engines.embedded.wave import Wave
+from rlft.engines.engine import Sampling
 from tests.embedded.helpers import STOPS, decode, gaps, ids, make_requests, with_lora
 from tests.tiny import SLIDING, make_model, make_tokenizer
 
 pytest.importorskip("triton")
 
-from rlft.rollout.embedded.fused import cutoff, decoder
-from rlft.rollout.embedded.fused.attention import attend
-from rlft.rollout.embedded.fused.decoder import IDLE, FusedDecoder
-from rlft.rollout.embedded.fused.linear import add_and_norm, linear, swiglu
-from rlft.rollout.embedded.fused.model import is_supported
-from rlft.rollout.embedded.fused.sampler import sample
+from rlft.engines.embedded.fused import cutoff, decoder
+from rlft.engines.embedded.fused.attention import attend
+from rlft.engines.embedded.fused.decoder import IDLE, FusedDecoder
+from rlft.engines.embedded.fused.linear import add_and_norm, linear, swiglu
+from rlft.engines.embedded.fused.model import is_supported
+from rlft.engines.embedded.fused.sampler import sample
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 TRUNCATED = dict(top_k=200, top_p=0.9)

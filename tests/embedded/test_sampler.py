@@ -4,9 +4,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from transformers import TopKLogitsWarper, TopPLogitsWarper
 
-from rlft.rollout.embedded.sampler import draw_uniforms, sample
-from rlft.rollout.engine import Sampling
-from rlft.rollout.stop_words import stop_word_end
+from rlft.engines.embedded.sampler import draw_uniforms, sample
+from rlft.engines.engine import Sampling
+from rlft.engines.stop_words import stop_word_end
 from tests.tiny import make_tokenizer
 
 TOKENIZER = make_tokenizer()

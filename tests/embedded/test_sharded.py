@@ -6,9 +6,9 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
 
-from rlft.rollout.embedded import EmbeddedEngine
-from rlft.rollout.embedded.stock import CachedDecoder
-from rlft.rollout.engine import Sampling
+from rlft.engines.embedded import EmbeddedEngine
+from rlft.engines.embedded.stock import CachedDecoder
+from rlft.engines.engine import Sampling
 from tests.embedded.helpers import STOPS, ids, make_requests, with_lora
 from tests.tiny import make_model, make_tokenizer
 

@@ -9,12 +9,12 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from rlft.arguments.optimization import PerformanceArguments
+from rlft.engines.embedded import forward
+from rlft.engines.embedded.stock import CachedDecoder
+from rlft.engines.engine import Sampling
 from rlft.model import attention
 from rlft.model.packing import pack
 from rlft.model.policy import Policy
-from rlft.rollout.embedded import forward
-from rlft.rollout.embedded.stock import CachedDecoder
-from rlft.rollout.engine import Sampling
 from tests.embedded.helpers import decode, gaps, make_requests
 from tests.model.test_attention import groups
 from tests.model.test_policy import DEVICE, make_rows, probe_loss

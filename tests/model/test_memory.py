@@ -12,11 +12,11 @@ import pytest
 import torch
 
 from rlft.arguments.distributed import Layout
+from rlft.engines.parking import parked
 from rlft.model import pinning
 from rlft.model.memory import GIB, free_bytes
 from rlft.model.sharding import local, shard
-from rlft.rollout.parking import parked
-from rlft.trainer.world import World
+from rlft.runtime.mesh import Mesh
 from tests.servers.helpers import ROUNDING, gap, policy_and_engine, save_wide_model
 from tests.tiny import make_model
 
@@ -65,7 +65,7 @@ def test_parking_takes_the_tensors_size_once():
 @pytest.mark.gpu
 def test_offloaded_shards_take_their_own_size():
     model, layout = make_model(**UNEVEN), Layout(sharded=True, offload=True)
-    with World.join(GPU, layout, 60):
+    with Mesh.join(GPU, layout, 60):
         shard(make_model(), layout, GPU)  # loads the libraries
         before = shared_host_bytes()
         shard(model, layout, GPU)

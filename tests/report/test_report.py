@@ -9,8 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rlft.errors import UserError
-from rlft.report import charts, completions, metrics, page
-from rlft.report.page import write_report
+from rlft.run.report import charts, completions, metrics, page
+from rlft.run.report.page import write_report
 from rlft_cli.app import main
 
 MARKUP = '</pre></details><script>alert(1)</script><img src="x"> {{ 7 * 7 }} &amp;'

@@ -10,7 +10,7 @@ from rlft.arguments.reward import RewardArguments
 from rlft.errors import UserError
 from rlft.rewards import Sample
 from rlft.rewards.builtin import Format
-from rlft.rewards.runners import in_background
+from rlft.runtime.workers import in_background
 from tests.tiny import SHAPE, TEMPLATE, make_tokenizer
 
 GSM8K = "She sold 48/2 = <<48/2=24>>24 clips.\n#### 72"

@@ -14,7 +14,7 @@ import pytest
 import torch
 
 from rlft.errors import RunError, UserError
-from rlft.rewards.runners import in_background
+from rlft.runtime.workers import in_background
 
 CHAT_ROWS = [{"prompt": [{"role": "user", "content": "Q"}], "solution": "$\\frac{1}{2}$"}]
 
@@ -258,7 +258,7 @@ def test_a_rewards_open_files_are_flushed_on_close(job, tmp_path):
 @pytest.mark.skipif(sys.platform != "linux", reason="SIGIO ends a process only on Linux")
 def test_no_process_outlives_a_killed_trainer_even_if_stuck_in_c():
     reward = "import re, subprocess; child = subprocess.Popen(['sleep', '60']); print(); re.match('(a+)+b', 'a' * 99)"
-    script = f"from rlft.rewards.runners import Worker; Worker(eval, 'exec').call({reward!r}, 60)"
+    script = f"from rlft.runtime.workers import Worker; Worker(eval, 'exec').call({reward!r}, 60)"
     with subprocess.Popen([sys.executable, "-c", script], stdout=subprocess.PIPE) as trainer:
         trainer.stdout.readline()
         family = psutil.Process(trainer.pid).children(recursive=True)

@@ -10,7 +10,7 @@ import pytest
 
 from rlft.errors import RunError, UserError
 from rlft.rewards.judge import Judge, read_score
-from rlft.rewards.runners import Failed
+from rlft.runtime.workers import Failed
 
 
 def says(content):

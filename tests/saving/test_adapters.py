@@ -17,12 +17,12 @@ from rlft.arguments.infer import InferArguments
 from rlft.arguments.model import ModelArguments
 from rlft.arguments.parsing import parse
 from rlft.arguments.rlhf import RLHFArguments
+from rlft.backends.transformers.reference import make_reference
+from rlft.backends.transformers.teacher import load_teacher
 from rlft.errors import UserError
 from rlft.model import loading, lora
 from rlft.model.origin import BASE_RECORD, fingerprint
 from rlft.pipelines import infer
-from rlft.trainer.reference import make_reference
-from rlft.trainer.teacher import load_teacher
 from tests.saving.shipped import rewrite, ship, stored
 from tests.saving.trips import assert_same, brief, exported, load, logits, save_peft, teach, train
 from tests.tiny import make_model, save_model

@@ -8,7 +8,7 @@ import sys
 import pytest
 import torch
 
-from rlft.rollout.vllm.settings import CPU_CACHE_BYTES
+from rlft.engines.vllm.settings import CPU_CACHE_BYTES
 from tests.saving.shipped import ship
 from tests.saving.trips import TOKENS, exported, load, logits, train
 from tests.tiny import END, TEMPLATE, make_tokenizer

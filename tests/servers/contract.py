@@ -1,10 +1,10 @@
-"""The contract of rlft/rollout/engine.py, as tests. A subclass gives the fixture `pair`: a policy and its engine."""
+"""The contract of rlft/engines/engine.py, as tests. A subclass gives the fixture `pair`: a policy and its engine."""
 
 from dataclasses import replace
 
 import pytest
 
-from rlft.rollout.engine import Sampling
+from rlft.engines.engine import Sampling
 from tests.servers.helpers import ROUNDING, SAMPLING, assert_follows_updates, gap, logprobs, requests
 from tests.tiny import EOS, VOCAB, make_tokenizer
 

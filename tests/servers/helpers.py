@@ -15,10 +15,10 @@ import torch
 
 from rlft.arguments.parsing import parse
 from rlft.arguments.rlhf import RLHFArguments
+from rlft.engines.engine import Request, Sampling
+from rlft.engines.factory import make_engine
 from rlft.model.loading import find_device, load_model, load_tokenizer
 from rlft.model.lora import make_trainable
-from rlft.rollout.engine import Request, Sampling
-from rlft.rollout.factory import make_engine
 from tests.tiny import VOCAB, save_model
 
 MAX_LENGTH = 400

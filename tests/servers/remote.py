@@ -7,12 +7,12 @@ from dataclasses import asdict, replace
 import httpx
 import pytest
 
+from rlft.engines.remote import connection
+from rlft.engines.server import protocol
+from rlft.engines.server.protocol import Slot, TensorTable
+from rlft.engines.server.staging import new_version, table_of
 from rlft.errors import RunError, UserError
 from rlft.model.weights import policy_weights
-from rlft.rollout.remote import connection
-from rlft.rollout.server import protocol
-from rlft.rollout.server.protocol import Layout, Slot
-from rlft.rollout.server.staging import layout_of, new_version
 from tests.servers.contract import Contract
 from tests.servers.helpers import ROUNDING, SAMPLING, assert_follows_updates, gap, policy_and_engine, requests, update
 
@@ -87,18 +87,18 @@ class RemoteContract(Contract):
     def test_malformed_updates_change_nothing(self, pair, server):
         model, engine = pair
         engine.sync_weights()
-        first, *rest = layout_of(policy_weights(model), adapter=False).slots
+        first, *rest = table_of(policy_weights(model), adapter=False).slots
         token = engine.servers[0].token
         factor = "base_model.model.model.layers.0.mlp.up_proj.lora_A.weight"
         layouts = [
-            Layout(tuple(rest), False),
-            Layout((first, first, *rest), False),
-            Layout((replace(first, shape=(2**40, 2**20)), *rest), False),
-            Layout((replace(first, dtype="load"), *rest), False),
-            Layout((first, Slot("extra", "float32", (1,)), *rest), False),
-            Layout((), True),
-            Layout((Slot(factor, "float32", (4, 128)),), True),
-            Layout((Slot(factor, "float32", (2**30, 128)),), True),
+            TensorTable(tuple(rest), False),
+            TensorTable((first, first, *rest), False),
+            TensorTable((replace(first, shape=(2**40, 2**20)), *rest), False),
+            TensorTable((replace(first, dtype="load"), *rest), False),
+            TensorTable((first, Slot("extra", "float32", (1,)), *rest), False),
+            TensorTable((), True),
+            TensorTable((Slot(factor, "float32", (4, 128)),), True),
+            TensorTable((Slot(factor, "float32", (2**30, 128)),), True),
         ]
         attempts = [
             *(("POST", "/rlft/staging", json.dumps(asdict(layout))) for layout in layouts),

@@ -12,10 +12,10 @@ import pytest
 import torch
 
 import rlft
+from rlft.engines.engine import Sampling
+from rlft.engines.vllm.stepper import Stepper
 from rlft.errors import RunError
-from rlft.rewards.runners import in_background
-from rlft.rollout.engine import Sampling
-from rlft.rollout.vllm.decoder import Decoder
+from rlft.runtime.workers import in_background
 from tests.servers.helpers import ROUNDING, gap, policy_and_engine, requests, update
 from tests.trainer.runs import checksum, options, read_log, trainer_for
 
@@ -25,10 +25,10 @@ LONG = Sampling(max_tokens=64)
 
 def stalled(engine, monkeypatch, steps):
     """Start a batch, and hold vLLM after that many steps until another thread waits for its turn."""
-    decoder, held, counts = engine.decoder, Event(), count(1)
+    decoder, held, counts = engine.stepper, Event(), count(1)
 
     def step():
-        Decoder._step(decoder)
+        Stepper._step(decoder)
         if next(counts) == steps:
             held.set()
             while not decoder._next_in_line.locked():

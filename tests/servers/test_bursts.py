@@ -1,4 +1,4 @@
-"""Bursts of decoding steps sample what single steps do."""
+"""MultiStep of decoding steps sample what single steps do."""
 
 from contextlib import closing
 from unittest.mock import Mock
@@ -6,7 +6,7 @@ from unittest.mock import Mock
 import pytest
 import torch
 
-from rlft.rollout.engine import Sampling
+from rlft.engines.engine import Sampling
 from tests.servers.helpers import MAX_LENGTH, ROUNDING, gap, policy_and_engine, requests, save_wide_model
 
 pytestmark = pytest.mark.vllm
@@ -27,7 +27,7 @@ def test_bursts_change_no_sample(family, config, tmp_path, monkeypatch):
         assert {completion.finish_reason for completion in bursts} == {"stop", "length"}
         assert gap(model, engine, sampling, batch) < ROUNDING
 
-        engine.decoder.bursts.longest = 1
+        engine.stepper.multi_step.longest = 1
         if not torch.cuda.is_available():  # half precision depends on the batch
             assert [each.token_ids for each in engine.generate(batch, sampling)] == [each.token_ids for each in bursts]
 
@@ -36,7 +36,7 @@ def test_an_engine_that_keeps_statistics_takes_single_steps(model_dir):
     model, engine = policy_and_engine(model_dir, vllm_engine_kwargs={"disable_log_stats": False})
     with closing(engine):
         engine.sync_weights()
-        assert engine.decoder.bursts is None and gap(model, engine, Sampling(max_tokens=24)) < ROUNDING
+        assert engine.stepper.multi_step is None and gap(model, engine, Sampling(max_tokens=24)) < ROUNDING
 
 
 def test_bursts_survive_a_cache_that_is_too_small(model_dir, monkeypatch):
@@ -44,7 +44,7 @@ def test_bursts_survive_a_cache_that_is_too_small(model_dir, monkeypatch):
     model, engine = policy_and_engine(model_dir, vllm_engine_kwargs=small)
     with closing(engine):
         engine.sync_weights()
-        scheduler = engine.decoder.bursts.scheduler
+        scheduler = engine.stepper.multi_step.scheduler
         monkeypatch.setattr(scheduler, "_preempt_request", Mock(wraps=scheduler._preempt_request))
         assert gap(model, engine, Sampling(max_tokens=150), requests((9, 20, 31))) < ROUNDING
         assert scheduler._preempt_request.called

@@ -14,10 +14,10 @@ import torch
 from transformers import AutoModelForCausalLM
 
 import rlft
+from rlft.engines.server.tools import CALL, CHAT, TOOLS
 from rlft.errors import RunError
 from rlft.model.adapters import attach_adapter
-from rlft.rewards.runners import in_background
-from rlft.rollout.server.tools import CALL, CHAT, TOOLS
+from rlft.runtime.workers import in_background
 from tests.distributed.processes import wait_for
 from tests.servers.helpers import ROUNDING, SAMPLING, Deployment, gap, requests, update
 from tests.servers.remote import KEY, RemoteContract, join, send

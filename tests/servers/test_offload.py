@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from rlft.arguments.engine import EngineArguments
-from rlft.rollout.parking import parked
+from rlft.engines.parking import parked
 from rlft.trainer.offload import offloaded
 from tests.tiny import make_model
 

@@ -10,11 +10,11 @@ from peft import LoraConfig, get_peft_model
 from rlft.arguments.deploy import DeployArguments
 from rlft.arguments.engine import EngineArguments
 from rlft.arguments.parsing import parse, to_dict
+from rlft.engines.factory import check_engine, make_engine
+from rlft.engines.requirements import ENGINES, require
+from rlft.engines.vllm.settings import engine_options
 from rlft.errors import UserError
 from rlft.pipelines import deploy
-from rlft.rollout.factory import check_engine, make_engine
-from rlft.rollout.requirements import ENGINES, require
-from rlft.rollout.vllm.settings import engine_options
 from tests.servers.helpers import job
 from tests.tiny import make_model, make_tokenizer
 
@@ -115,5 +115,5 @@ def test_models_that_an_engine_cannot_update_are_refused_at_the_start():
 def test_a_server_needs_no_training_dependency():
     absent = ["peft", "trl", "datasets", "liger_kernel", "math_verify", "bitsandbytes"]
     code = f"import sys; sys.modules.update(dict.fromkeys({absent})); "
-    code += "import rlft_cli.app, rlft.pipelines.deploy, rlft.rollout.server.routes"
+    code += "import rlft_cli.app, rlft.pipelines.deploy, rlft.engines.server.routes"
     subprocess.run([sys.executable, "-c", code], check=True)

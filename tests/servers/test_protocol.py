@@ -14,11 +14,11 @@ from transformers import AutoModelForCausalLM
 import rlft
 from rlft.arguments.deploy import DeployArguments
 from rlft.arguments.parsing import parse
+from rlft.engines.embedded import EmbeddedEngine
+from rlft.engines.remote.engine import RemoteEngine
+from rlft.engines.server import routes
+from rlft.engines.server.staging import Staging
 from rlft.errors import RunError, UserError
-from rlft.rollout.embedded import EmbeddedEngine
-from rlft.rollout.remote.engine import RemoteEngine
-from rlft.rollout.server import routes
-from rlft.rollout.server.staging import Staging
 from tests.servers.helpers import ROUNDING, SAMPLING, free_port, gap, requests, update
 from tests.servers.remote import KEY, RemoteContract, join, send
 from tests.tiny import make_tokenizer

@@ -9,9 +9,9 @@ from starlette.testclient import TestClient
 
 from rlft.arguments.deploy import DeployArguments
 from rlft.arguments.parsing import parse
+from rlft.engines.server.tools import CALL, CHAT, TOOLS, template_and_parser
+from rlft.engines.server.wording import Reworded
 from rlft.errors import UserError
-from rlft.rollout.server.tools import CALL, CHAT, TOOLS, template_and_parser
-from rlft.rollout.server.wording import Reworded
 from tests.tiny import make_tokenizer
 
 SHIPPED = {path.name.removesuffix(".jinja"): path for path in files("trl").joinpath("chat_templates").iterdir()}
@@ -100,7 +100,7 @@ def test_vllms_parser_reads_the_call_that_the_template_writes(family):
 
 @pytest.mark.vllm
 def test_a_parser_that_vllm_lacks_is_refused_with_its_list(model_dir):
-    from rlft.rollout.server.vllm import _usable_parser
+    from rlft.engines.server.vllm import _usable_parser
 
     with pytest.raises(UserError, match="hermes"):
         _usable_parser(parse(DeployArguments, {"model": model_dir, "tool_call_parser": "no"}), "no", make_tokenizer())

@@ -3,7 +3,7 @@
 import pytest
 
 from rlft.arguments.fields import options_of
-from rlft.arguments.stages import TRAINING_JOBS
+from rlft.arguments.offline import TRAINING_JOBS
 from rlft.errors import UserError
 from rlft_cli.app import main, read_job
 

@@ -10,8 +10,8 @@ import pytest
 import torch
 
 import rlft
-from rlft.arguments.saved import checkpoints_in
 from rlft.errors import RunError, UserError
+from rlft.run.saved import checkpoints_in
 from rlft.trainer.stage_run import StageRun
 from rlft_cli.app import read_job
 from tests.checkpoints.comparing import assert_same_weights, metrics, tensors

@@ -5,7 +5,7 @@ import json
 import pytest
 from tokenizers import processors
 
-from rlft.arguments.stages import StageData
+from rlft.arguments.offline import OfflineData
 from rlft.data import load_prompts
 from rlft.data.examples import UNTRAINED, Encoder, load_examples
 from rlft.data.template import Template
@@ -36,7 +36,7 @@ def load(tmp_path):
             single="<s> $A", special_tokens=[("<s>", BOS)]
         )
         (path := tmp_path / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
-        data = StageData(dataset=(str(path),), **options)
+        data = OfflineData(dataset=(str(path),), **options)
         encoder = Encoder(Template(data, tokenizer), stops, limit, every_turn)
         load.grpo_prompt = lambda: list(load_prompts(data, tokenizer, limit)[0][0].token_ids)
         return load_examples(data, encoder, getattr(encoder, method))[0]

@@ -5,9 +5,9 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from rlft.backends.splitting import pass_tokens, rank_share, split_into_passes
 from rlft.errors import RunError
 from rlft.model.packing import Tokens
-from rlft.trainer.splitting import pass_tokens, rank_share, split_into_passes
 from tests.tiny import save_model
 from tests.trainer.runs import gradients, options, relative_error, train, trainer_for
 

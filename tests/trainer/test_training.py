@@ -13,7 +13,7 @@ import rlft
 from rlft.arguments.parsing import parse
 from rlft.arguments.rlhf import RLHFArguments
 from rlft.errors import RunError, UserError
-from rlft.trainer.schedule import Schedule
+from rlft.run.schedule import Schedule
 from tests.tiny import END, EOS, save_model
 from tests.trainer.runs import checksum, options, read_log, save_adapter, train, trainer_for
 

@@ -9,9 +9,9 @@ import trl
 
 from rlft.arguments.parsing import parse
 from rlft.arguments.rlhf import RLHFArguments
+from rlft.engines.engine import Completion
 from rlft.pipelines.prepare import prepare
 from rlft.pipelines.prompting import sampling_of
-from rlft.rollout.engine import Completion
 from tests.tiny import make_model, make_tokenizer
 from tests.trainer.runs import checksum
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from rlft.rewards.answers.finding import Answer, final_answer
 from rlft.rewards.answers.kinds import Gold, Verdict, gold_answers
-from rlft.rewards.runners import Failed, Worker, in_background
+from rlft.runtime.workers import Failed, Worker, in_background
 
 CHECK_SECONDS = 10.0  # per answer: sympy never returns from some, such as 9^9^9^9
 _PAIRS_PER_WORKER = 16

@@ -1,0 +1,234 @@
+"""The options of the stages around GRPO, which TRL trains: `rlft sft`, and `rlft rlhf` with dpo, kto or rm."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar, Literal, Self
+
+from rlft.arguments.batch import MOST_ROWS, too_many_rows
+from rlft.arguments.checkpoint import PROMPTING, recover
+from rlft.arguments.data import DataArguments
+from rlft.arguments.distributed import RankArguments
+from rlft.arguments.fields import Arguments, option, options_of
+from rlft.arguments.idle import idle_notices
+from rlft.arguments.model import ModelArguments, TunerArguments
+from rlft.arguments.optimization import MOST_EPOCHS, OptimizationArguments
+from rlft.arguments.output import EvaluationArguments, OutputArguments
+from rlft.arguments.resuming import CheckpointArguments, resume_notices, resume_problems
+from rlft.arguments.rlhf import RLHF_TYPES, RLHFArguments, default_step_rows, resumed
+from rlft.arguments.swift import is_empty
+from rlft.arguments.versions import version_problems
+from rlft.arguments.world import world_size
+from rlft.run.saved import Saved
+
+# Options of GRPO that would not change what a stage learns.
+_HARMLESS = ("use_liger_kernel", "padding_free")
+
+
+@dataclass(frozen=True, kw_only=True)
+class OfflineData(DataArguments):
+    """Data"""
+
+    strict: bool = option(True, "Stop at an unusable row. With false, skip and count such rows.")
+    max_length: int | None = option(
+        None, "The most tokens in a row; longer ones are dropped and counted. Default: the model's context.", at_least=1
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class OfflineOptimization(OptimizationArguments):
+    """Optimisation"""
+
+    per_device_train_batch_size: int | None = option(
+        None, "Rows per device in one micro-batch. Default: 1, or 2 for kto.", at_least=1
+    )
+    num_train_epochs: float = option(3.0, "Passes over the rows.", above=0, at_most=MOST_EPOCHS)
+    seed: int = option(42, "Seed of new weights.", at_least=0, at_most=2**32 - 1)
+    gradient_checkpointing: bool = option(True, "Recompute activations to save memory.")
+
+
+# In these two, a ClassVar takes an inherited option away.
+@dataclass(frozen=True, kw_only=True)
+class OfflineEvaluation(EvaluationArguments):
+    """Evaluation"""
+
+    per_device_eval_batch_size: int | None = option(
+        None, "Held-out rows per device at a time. Default: as in training.", at_least=1
+    )
+    num_generations_eval: ClassVar[None] = None  # type: ignore[misc]
+
+
+@dataclass(frozen=True, kw_only=True)
+class OfflineOutput(OutputArguments):
+    """Output"""
+
+    log_completions: ClassVar[bool] = False  # type: ignore[misc]
+
+
+@dataclass(frozen=True, kw_only=True)
+class OfflineArguments(Arguments):
+    """What all stages share."""
+
+    method: ClassVar[str]
+    smallest_batch: ClassVar[int] = 1
+    implied: ClassVar[dict[str, str]] = {}  # ms-swift's flags, with the values that the stage has anyway
+
+    model: ModelArguments
+    tuner: TunerArguments
+    data: OfflineData
+    optimization: OfflineOptimization
+    distributed: RankArguments
+    evaluation: OfflineEvaluation
+    output: OfflineOutput
+    checkpoint: CheckpointArguments
+
+    dry_run: bool = option(False, "Check the data and show the first row as it is trained, then stop.")
+    ignore_args_error: bool = option(False, "Give a notice for an unknown option, instead of an error.")
+
+    @classmethod
+    def recovered(cls, written: dict[str, Any]) -> dict[str, Any]:
+        return recover(written, [name for name in PROMPTING if name in options_of(cls)])
+
+    @classmethod
+    def foreign(cls, flags: dict[str, Any]) -> tuple[list[str], list[str], dict[str, Any]]:
+        notices, refusals, others = [], [], {}
+        for name, value in flags.items():
+            if name in cls.implied and value == cls.implied[name]:
+                continue
+            owner = next((method for method in TRAINING_JOBS if _takes(method, name)), None)
+            if not owner:
+                others[name] = value
+            elif name in _HARMLESS:
+                notices.append(f"--{name} has no effect on {cls.method}.")
+            elif name == "rlhf_type":
+                refusals.append("--rlhf_type is an option of `rlft rlhf`, and this is `rlft sft`.")
+            elif is_empty(value):
+                continue
+            elif name == "ref_adapters" and cls.method in ("dpo", "kto"):
+                refusals.append(f"{cls.method}'s reference is --model with its --adapters. Drop --ref_adapters.")
+            else:
+                refusals.append(f"--{name} is not available for {cls.method}. It is an option of {owner}.")
+        return notices, refusals, others
+
+    @property
+    def step_rows(self) -> int:
+        sizes = self.optimization
+        return (sizes.per_device_train_batch_size or 1) * (sizes.gradient_accumulation_steps or 1) * world_size()
+
+    @property
+    def step_shape(self) -> dict[str, int]:
+        return {"step_rows": self.step_rows}
+
+    def resume_source(self) -> Saved | None:
+        return self.checkpoint.source(str(self.output.output_dir))
+
+    def resolved(self) -> Self:
+        job = replace(self, output=self.output.for_model(self.model.model))
+        rows = self.optimization.per_device_train_batch_size or self.smallest_batch
+        optimization = self.optimization.accumulating(default_step_rows(resumed(job)), rows, world_size())
+        evaluation = self.evaluation.beside(self.output)
+        return replace(
+            job,
+            optimization=optimization.for_tuner(self.tuner.tuner_type),
+            evaluation=replace(evaluation, per_device_eval_batch_size=evaluation.per_device_eval_batch_size or rows),
+        )
+
+    def problems(self) -> Iterator[str]:
+        if not self.data.dataset:
+            yield "--dataset is required: a file, a folder or a hub id with the rows to learn from."
+        if self.step_rows > MOST_ROWS:
+            yield too_many_rows(self.step_rows)
+        yield from self.tuner.problems_with(self.model)
+        yield from resume_problems(self)
+        yield from version_problems("trl")
+
+    def notices(self) -> Iterator[str]:
+        yield from resume_notices(self)
+        yield from idle_notices(self)
+
+
+@dataclass(frozen=True, kw_only=True)
+class SFTArguments(OfflineArguments):
+    """Supervised fine-tuning"""
+
+    method = "sft"
+
+    loss_scale: Literal["default", "last_round"] = option("default", "Train every reply in a row, or only the last.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class DPOArguments(OfflineArguments):
+    """DPO"""
+
+    method = "dpo"
+    implied: ClassVar = {"loss_scale": "last_round"}
+
+    rlhf_type: Literal["dpo"] = option("dpo", "Prefer each chosen reply to its rejected one.")
+    beta: float = option(0.1, "How closely the model is held to the one that the run began with.", above=0)
+    loss_type: Literal["sigmoid", "sigmoid_norm", "hinge", "ipo", "apo_zero", "apo_down"] = option(
+        "sigmoid", "TRL's loss of this name."
+    )
+    rpo_alpha: float | None = option(None, "Weight of an added supervised loss on the chosen reply.", at_least=0)
+
+
+@dataclass(frozen=True, kw_only=True)
+class KTOArguments(OfflineArguments):
+    """KTO"""
+
+    method = "kto"
+    implied: ClassVar = {"loss_scale": "last_round", "loss_type": "kto"}
+    smallest_batch = 2
+
+    rlhf_type: Literal["kto"] = option("kto", "Learn from replies that are each labelled good or bad.")
+    beta: float = option(0.1, "How closely the model is held to the one that the run began with.", above=0)
+    desirable_weight: float = option(1.0, "Weight of the rows labelled true.", at_least=0)
+    undesirable_weight: float = option(1.0, "Weight of the rows labelled false.", at_least=0)
+
+    def problems(self) -> Iterator[str]:
+        yield from super().problems()
+        for name, group in (("train", self.optimization), ("eval", self.evaluation)):
+            if getattr(group, flag := f"per_device_{name}_batch_size") == 1:
+                yield f"kto pairs each prompt with another row's reply, so --{flag} must be at least 2."
+                break
+
+    def notices(self) -> Iterator[str]:
+        yield from super().notices()
+        if not self.data.dataset_shuffle:
+            yield "kto shuffles its training rows once, by --data_seed, even with --dataset_shuffle false."
+
+
+@dataclass(frozen=True, kw_only=True)
+class RMArguments(OfflineArguments):
+    """Reward model"""
+
+    method = "rm"
+    implied: ClassVar = {"loss_scale": "last_round", "task_type": "seq_cls"}
+
+    rlhf_type: Literal["rm"] = option("rm", "Train a classifier that scores chosen replies above rejected ones.")
+    center_rewards_coefficient: float | None = option(None, "Weight of a term that centres scores on 0.", at_least=0)
+
+    def problems(self) -> Iterator[str]:
+        yield from super().problems()
+        if self.model.adapters:
+            yield "rm cannot start from --adapters. Merge the adapter with `rlft export`, and give that as --model."
+        if self.model.quant_method:
+            yield "--quant_method is not available for rm, whose checkpoints hold the whole model."
+
+
+PREFERENCE_JOBS: dict[str, type[Arguments]] = {job.method: job for job in (DPOArguments, KTOArguments, RMArguments)}
+TRAINING_JOBS: dict[str, type[Arguments]] = {
+    **dict.fromkeys(RLHF_TYPES, RLHFArguments),
+    "sft": SFTArguments,
+    **PREFERENCE_JOBS,
+}
+
+
+def rlhf_job(written: Mapping[str, Any]) -> type[Arguments]:
+    """The job that `rlft rlhf` runs for these options."""
+    return PREFERENCE_JOBS.get(str(written.get("rlhf_type")), RLHFArguments)
+
+
+def _takes(method: str, flag: str) -> bool:
+    return any(
+        flag in (name, *each.spec.aliases) and method in each.spec.only_if.get("rlhf_type", (method,))
+        for name, each in options_of(TRAINING_JOBS[method]).items()
+    )

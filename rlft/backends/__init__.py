@@ -1,0 +1,1 @@
+"""What computes on the models, behind the protocol in backend.py."""

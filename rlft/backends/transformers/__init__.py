@@ -1,0 +1,1 @@
+"""The default back end: transformers' own modules, under DDP or FSDP2."""

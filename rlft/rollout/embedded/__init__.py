@@ -1,5 +1,0 @@
-"""Sampling inside the training process, on the training model's own weights."""
-
-from rlft.rollout.embedded.engine import EmbeddedEngine
-
-__all__ = ["EmbeddedEngine"]

@@ -1,0 +1,187 @@
+"""Save a run in a form that depends on neither its layout nor its number of ranks, and restore it."""
+
+import logging
+from collections import deque
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import chain
+from pathlib import Path
+from typing import Any, Protocol
+
+from safetensors import SafetensorError
+from torch import Tensor, nn
+from transformers import PreTrainedTokenizerBase
+
+from rlft.arguments.offline import OfflineArguments
+from rlft.arguments.rlhf import RLHFArguments
+from rlft.backends.transformers.reference import Reference
+from rlft.data.split import Split
+from rlft.errors import RunError, UserError
+from rlft.model.lora import causal_lm
+from rlft.model.sharding import local, sharded_like
+from rlft.model.tensor_files import Named, TensorReader, model_tensors, write_model, write_tensors
+from rlft.model.weights import whole
+from rlft.run import folder as run_folder
+from rlft.run import outcome
+from rlft.run.checksums import damaged, listed
+from rlft.run.progress import Progress
+from rlft.run.saved import ARGS, FORMAT_VERSION, HELD_OUT, STATE, Saved, checkpoints_in
+from rlft.run.schedule import Schedule
+from rlft.runtime.mesh import Mesh
+
+logger = logging.getLogger(__name__)
+
+
+class Restorable(Protocol):
+    """The part of `Optimizer` that a checkpoint needs."""
+
+    mesh: Mesh
+
+    def state(self) -> dict[str, Any]: ...
+    def load_state(self, state: dict[str, Any]) -> None: ...
+    def tensors(self) -> Iterator[tuple[str, Tensor, Tensor]]: ...
+    def copy_masters_to_model(self) -> None: ...
+
+
+@dataclass(frozen=True)
+class Course:
+    """What a run is to train on, and for how long."""
+
+    digest: str  # of the training rows, in their order
+    split: Split
+    schedule: Schedule
+
+
+@dataclass
+class Checkpoints:
+    """All ranks call each method together. The first one writes, and each reads its own slices."""
+
+    folder: Path
+    args: RLHFArguments | OfflineArguments
+    course: Course
+    model: nn.Module
+    tokenizer: PreTrainedTokenizerBase
+    optimizer: Restorable
+    reference: Reference | None = None
+    has_failed: bool = False  # the last save
+
+    def path(self, step: int) -> Path:
+        return self.folder / f"checkpoint-{step}"
+
+    def save(self, progress: Progress, resumable: bool) -> None:
+        """Write what this step's checkpoint still lacks. The weights must be those of `progress`."""
+        mesh, path = self.optimizer.mesh, self.path(progress.step)
+        has_model, has_state = mesh.on_main(lambda: (path.exists(), (path / STATE).exists()))
+        model = None if has_model else model_tensors(self.model)
+        state = None if has_state or not resumable else self._state_tensors()
+
+        def write() -> None:
+            try:
+                if mesh.is_main:
+                    self._write(progress, model, state)
+                    self._tidy(progress)
+            except Exception as error:  # each library reports a full disk in its own way
+                raise RunError(f"Cannot save {path}: {error}. The earlier checkpoints are unharmed.") from error
+            finally:
+                deque(chain(model or (), state or ()), maxlen=0)  # gathering is collective, so every rank reads on
+
+        self.has_failed = True
+        mesh.together(write, stoppable=False)
+        self.has_failed = False
+
+    def restore(self, source: Saved) -> Progress:
+        mesh = self.optimizer.mesh
+
+        def read() -> Progress:
+            try:
+                progress, reader = Progress.read(source.path / STATE), TensorReader(source.path / STATE, "tensors")
+                self.optimizer.load_state(progress.optimizer)
+                for name, parameter, values in self._slots():
+                    reader.read_into(values, name, parameter)
+            except (OSError, SafetensorError, ValueError, LookupError, TypeError) as error:
+                raise UserError(
+                    f"Cannot resume from {source.path}, which is damaged or of another model: {error}"
+                ) from error
+            self.optimizer.copy_masters_to_model()
+            return progress
+
+        with mesh.patient():
+            mesh.together(lambda: _check_tensors(source, mesh))
+            return mesh.together(read)
+
+    def start_from(self, progress: Progress) -> None:
+        """Clear away what an earlier attempt left after this point."""
+
+        def rewind() -> None:
+            try:
+                run_folder.rewind(self.folder, progress.step, progress.is_evaluated)
+                self._tidy(progress)
+                run_folder.write_json(self.folder / HELD_OUT, self.course.split.as_json())
+                if progress.step < self.course.schedule.total_steps or not (self.folder / ARGS).exists():
+                    run_folder.write_args(self.folder, self.args)
+            except OSError as error:
+                raise RunError(f"Cannot write to {self.folder}: {error}") from error
+
+        self.optimizer.mesh.on_main(rewind)
+
+    def _slots(self) -> Iterator[tuple[str, Tensor, Tensor]]:
+        """Each state tensor's name, the weight that it is sharded like, and this rank's values."""
+        names = {parameter: name for name, parameter in causal_lm(self.model).named_parameters()}
+        for kind, parameter, values in self.optimizer.tensors():
+            yield f"{kind}/{names[parameter]}", parameter, values
+        for own, parameter in self.reference.followers if self.reference else ():  # a fixed one is simply loaded again
+            yield f"reference/{names[parameter]}", parameter, local(own)
+
+    def _state_tensors(self) -> Named:
+        return ((name, whole(sharded_like(parameter, values))) for name, parameter, values in self._slots())
+
+    def _write(self, progress: Progress, model: Named | None, state: Named | None) -> None:
+        path = self.path(progress.step)
+        for name in run_folder.LOGS:
+            if (self.folder / name).exists():
+                run_folder.flush(self.folder / name)
+        if model is not None:
+            with run_folder.published(path, run_folder.draft_of(path)) as draft:
+                self._write_model(draft, model)
+                self.tokenizer.save_pretrained(draft)
+                run_folder.write_args(draft, self.args)
+                run_folder.write_json(draft / HELD_OUT, self.course.split.as_json())
+                if state is not None:
+                    (draft / STATE).mkdir()
+                    _write_state(draft / STATE, progress, state)
+                facts = {"step": progress.step, "batch": self.args.step_shape, "prompts": self.course.digest}
+                facts |= {name: getattr(self.course.schedule, name) for name in ("total_steps", "steps_per_epoch")}
+                run_folder.write_manifest(draft, format_version=FORMAT_VERSION, **facts)
+        elif state is not None:  # a run with --save_only_model stops at a step that it has just saved
+            with run_folder.published(path / STATE, run_folder.draft_of(path)) as draft:
+                _write_state(draft, progress, state)
+
+    def _write_model(self, folder: Path, tensors: Named) -> None:
+        write_model(folder, self.model, tensors, self.tokenizer)
+
+    def _tidy(self, progress: Progress) -> None:
+        compared = outcome.comparable(progress.evaluations, self.course.split.since)
+        earlier_best = outcome.best_of(self.folder, [each for each in progress.evaluations if each not in compared])
+        limit, kept = self.args.checkpoint.save_total_limit, [earlier_best.step] if earlier_best else []
+        run_folder.tidy(self.folder, outcome.merits(compared), limit, kept)
+        best = outcome.best_of(self.folder, compared)
+        is_news = best and best.step == progress.step < self.course.schedule.total_steps  # or the summary says it
+        if best and is_news and (setback := outcome.setback(compared[0], best)):
+            logger.warning("%s", setback)
+
+
+def _check_tensors(source: Saved, mesh: Mesh) -> None:
+    """The ranks share out the files, so that each is read once."""
+    expected = listed(source.path, ".safetensors") | listed(source.path / STATE, ".safetensors")
+    if paths := damaged(dict(mesh.share(list(expected.items())))):
+        older = [path for step, path in checkpoints_in(source.path.parent).items() if step < source.step]
+        raise UserError(
+            f"Cannot resume from {source.path}: {paths[0].name} is damaged, as its checksum shows. Copy it again"
+            + (f", or give --resume_from_checkpoint {older[-1]}" if older else ".")
+        )
+
+
+def _write_state(folder: Path, progress: Progress, tensors: Named) -> None:
+    write_tensors(folder, "tensors", tensors)
+    progress.write(folder)
+    run_folder.write_manifest(folder)

@@ -1,0 +1,1 @@
+"""Processes and threads: the ranks and their mesh, the watchdog, worker processes and event loops."""

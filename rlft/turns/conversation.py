@@ -1,0 +1,172 @@
+"""A trajectory while it grows, as messages and as token ids, and the record that it leaves."""
+
+import json
+from collections.abc import Sequence
+from copy import deepcopy
+from dataclasses import dataclass, field, replace
+from statistics import fmean
+from typing import Any
+
+from rlft.data.layouts import Chat, Message, read_chat
+from rlft.data.prompt import Prompt
+from rlft.engines.engine import Completion
+from rlft.rewards.sample import Sample, new_request_id
+from rlft.runtime.workers import Failed
+from rlft.turns.seams import Seams
+
+TOOL_COUNTS = ("tool_calls", "tool_failures")
+
+
+@dataclass(frozen=True)
+class Trajectory(Completion):
+    """Everything after the prompt. A token that was not sampled is False in `loss_mask`, and its log-prob is 0."""
+
+    loss_mask: list[bool]
+    prompt_ids: Sequence[int]  # an environment may have replaced the dataset's prompt
+    prompt_messages: list[Message]
+    replies: list[Message]  # the messages after the prompt, up to the model's last
+    reply_ids: list[list[int]]  # the sampled ids, turn by turn
+    infos: dict[str, Any]
+    scheduled_ids: list[list[int]] = field(default_factory=list)  # of each reply, as a scheduler left them
+    request_id: str = field(default_factory=new_request_id, compare=False)
+
+    def as_sample(self, prompt: Prompt) -> Sample:
+        played = replace(prompt, token_ids=tuple(self.prompt_ids), messages=self.prompt_messages)
+        text = self.replies[-1]["content"]
+        turns = self.replies, self.reply_ids, self.infos, self.scheduled_ids, self.request_id
+        return Sample(played, self.token_ids, text, self.finish_reason, *turns)
+
+
+def trajectory_metrics(trajectories: Sequence[Trajectory]) -> dict[str, float]:
+    metrics = {"num_turns": fmean(each.infos["num_turns"] for each in trajectories)}
+    if all(isinstance(each.infos.get(name), int) for each in trajectories for name in TOOL_COUNTS):
+        calls, failures = (sum(each.infos[name] for each in trajectories) for name in TOOL_COUNTS)
+        metrics |= {
+            "tools/call_frequency": calls / len(trajectories),
+            "tools/failure_frequency": failures / (calls or 1),
+        }
+    return metrics
+
+
+@dataclass(eq=False)
+class Episode:
+    """Ids are only ever added at the end, or taken from the end of the last reply."""
+
+    prompt: Prompt
+    seed: int
+    seams: Seams
+    limit: int  # the most tokens, with the prompt's
+    messages: list[Message] = field(default_factory=list)
+    token_ids: list[int] = field(default_factory=list)  # with the prompt's
+    logprobs: list[float] = field(default_factory=list)
+    loss_mask: list[bool] = field(default_factory=list)
+    spans: list[slice] = field(default_factory=list)  # of each turn's sampled ids
+    infos: dict[str, Any] = field(default_factory=dict)
+    state: Any = None  # of whatever answers the model
+    overflowed: bool = False
+    scheduled_ids: list[list[int]] = field(default_factory=list)
+    request_id: str = field(default_factory=new_request_id)
+
+    def __post_init__(self) -> None:
+        self.variables = read_chat(self.prompt.columns, None).variables
+        self.begin(deepcopy(self.prompt.messages))
+
+    def begin(self, messages: list[Message]) -> None:
+        """Open with these messages, which need not be the dataset's. --system applies unless they have their own."""
+        if (system := self.seams.template.system) and messages[0]["role"] != "system":
+            messages = [{"role": "system", "content": system}, *messages]
+        is_new = messages != self.prompt.messages
+        ids = self.seams.template.encode(Chat(messages, None, self.variables)) if is_new else self.prompt.token_ids
+        self.messages, self.token_ids, self.logprobs, self.loss_mask = messages, [], [], []
+        self._read(ids)
+        self.prompt_length, self._prompt_messages = len(ids), len(messages)
+
+    @property
+    def turn(self) -> int:
+        return len(self.spans)
+
+    @property
+    def closed(self) -> bool:
+        return self.token_ids[-1] in self.seams.stop_token_ids
+
+    def add_reply(self, completion: Completion) -> None:
+        """A reply that follows no new message goes on with the last one."""
+        start = len(self.token_ids)
+        self.token_ids += completion.token_ids
+        self.logprobs += completion.logprobs
+        self.loss_mask += [True] * len(completion.token_ids)
+        self.spans.append(slice(start, len(self.token_ids)))
+        self.completion = completion
+        self.text = self.seams.decode(completion.token_ids[: -1 if self.closed else None])
+        before = self.messages.pop()["content"] if self.turn > 1 and self.messages[-1]["role"] == "assistant" else ""
+        self.messages.append({"role": "assistant", "content": before + self.text})
+        self._replied = len(self.messages)
+
+    def edit_reply(self, token_ids: list[int], loss_mask: list[bool]) -> None:
+        """Keep some of the last reply's leading ids, and add others that are only read."""
+        sampled, start = self.completion, self.spans[-1].start
+        same = [a == b for a, b in zip(token_ids, sampled.token_ids, strict=False)]
+        kept = [*same, False].index(False)
+        if len(loss_mask) != len(token_ids) or any(loss_mask[kept:]):
+            raise Failed(
+                "would train on tokens that the model did not sample. response_token_ids must begin with ids from "
+                "response_choice.token_ids, and response_loss_mask must be as long, with 0 for all that follow"
+            )
+        self.token_ids[start:], self.loss_mask[start:] = token_ids, loss_mask
+        self.logprobs[start:] = sampled.logprobs[:kept] + [0.0] * (len(token_ids) - kept)
+        self.spans[-1] = slice(start, start + kept)
+
+    def continue_reply(self, text: str) -> None:
+        """The model will go on with its last message, after `text`. So its stop token is taken back."""
+        if self.closed and len(self.token_ids) > self.spans[-1].start:
+            del self.token_ids[-1], self.logprobs[-1], self.loss_mask[-1]
+            self.spans[-1] = slice(self.spans[-1].start, min(self.spans[-1].stop, len(self.token_ids)))
+        if self._may_fit(len(text)):
+            self._read(self.seams.encode(text))
+
+    def add_messages(self, messages: list[Message]) -> None:
+        """A final assistant message is the beginning of the next reply."""
+        opening = messages[-1]["content"] or "" if messages[-1]["role"] == "assistant" else None
+        shown = messages if opening is None else messages[:-1]
+        if self._may_fit(sum(len(message["content"]) for message in shown)):
+            seam = self.seams.between(self.messages[-1], self.closed, shown, self.variables)
+            self._read(seam + (self.seams.encode(opening) if opening else []))
+            self.messages += [*shown, *([{"role": "assistant", "content": opening}] if opening else [])]
+
+    def finish(self, last_reply_only: bool) -> Trajectory:
+        """Whatever follows the last reply was never read by the model, and is left out."""
+        start, last = self.prompt_length, self.spans[-1]
+        if last.stop == start:  # a scheduler took the only reply back, and a row cannot be empty
+            self._read(self.completion.token_ids[:1])
+        end = max(last.stop, start + 1)
+        trained_from = last.start if last_reply_only else start
+        messages = _plain(self.messages[: self._replied])
+        return Trajectory(
+            token_ids=self.token_ids[start:end],
+            logprobs=self.logprobs[start:end],
+            finish_reason="length" if self.overflowed else self.completion.finish_reason,
+            loss_mask=[False] * (trained_from - start) + self.loss_mask[trained_from:end],
+            prompt_ids=self.token_ids[:start],
+            prompt_messages=messages[: self._prompt_messages],
+            replies=messages[self._prompt_messages :],
+            reply_ids=[self.token_ids[span] for span in self.spans],
+            infos=_plain(self.infos) | {"num_turns": self.turn},
+            scheduled_ids=self.scheduled_ids,
+            request_id=self.request_id,
+        )
+
+    def _read(self, token_ids: Sequence[int]) -> None:
+        self.token_ids += token_ids
+        self.logprobs += [0.0] * len(token_ids)
+        self.loss_mask += [False] * len(token_ids)
+
+    def _may_fit(self, chars: int) -> bool:
+        """A huge observation ends the trajectory without being tokenised."""
+        self.overflowed |= chars > self.seams.template.most_chars(self.limit - len(self.token_ids))
+        return not self.overflowed
+
+
+def _plain(value: Any) -> Any:
+    """As JSON values, which reach other ranks and the rewards' processes."""
+    text = json.dumps(value, skipkeys=True, default=lambda v: v.tolist() if hasattr(v, "tolist") else str(v))
+    return json.loads(text)
