@@ -17,6 +17,7 @@ from transformers import PreTrainedModel
 
 from benchmarks import workloads
 from benchmarks.output import conclude, make_parser, say
+from rlft.data.sample import Prefix
 from rlft.engines.embedded import EmbeddedEngine
 from rlft.engines.engine import Request, Sampling
 
@@ -28,9 +29,9 @@ def rlft_sampler(model: PreTrainedModel, sampling: Sampling, args: argparse.Name
     engine = EmbeddedEngine(model, workloads.make_tokenizer(args.shape))
 
     def sample(prompts: list[list[int]], seed: int) -> list[int]:
-        rows = [tuple(prompt) for prompt in prompts for _ in range(args.group)]
-        engine.sync_weights()
-        completions = engine.generate([Request(row, seed * len(rows) + i) for i, row in enumerate(rows)], sampling)
+        rows = [prefix for prefix in map(Prefix.of, prompts) for _ in range(args.group)]
+        engine.publish(seed)
+        completions = engine.generate_all([Request(row, seed * len(rows) + i, sampling) for i, row in enumerate(rows)])
         return [len(completion.token_ids) for completion in completions]
 
     return sample

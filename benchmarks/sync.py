@@ -20,7 +20,7 @@ from benchmarks.trainers import Case, Meter, isolated, model_folder
 from rlft.arguments.parsing import parse
 from rlft.arguments.rlhf import RLHFArguments
 from rlft.pipelines.prepare import prepare
-from rlft.pipelines.rlhf import grpo_trainer
+from rlft.pipelines.rlhf import open_trainer
 from rlft.trainer.loop import Trainer
 from tests.servers.helpers import Deployment
 
@@ -57,22 +57,21 @@ def start(name: str, shape: str, model: str, lmdeploy_python: str) -> Iterator[T
             python = lmdeploy_python if "lmdeploy" in flags else sys.executable
             server = stack.enter_context(closing(Deployment(folder / "log", "--model", model, *flags, python=python)))
             job["vllm_server_port"] = [server.wait().port]
-        yield stack.enter_context(grpo_trainer(stack.enter_context(prepare(parse(RLHFArguments, job | options)))))
+        yield stack.enter_context(open_trainer(stack.enter_context(prepare(parse(RLHFArguments, job | options)))))
 
 
 @torch.no_grad()
 def shake(trainer: Trainer) -> float:
     """Add noise to the trained weights. Returns the gap that an engine would show if it missed this."""
-    model = trainer.update.passes.policy.model
+    model = trainer.backend.policies["policy"].model
     tokens = torch.randint(model.config.vocab_size, (1, 64), device=model.device)
 
     def logprobs() -> torch.Tensor:
         return model(tokens).logits.float().log_softmax(-1)
 
     before = logprobs()
-    for parameter, master in zip(trainer.optimizer.parameters, trainer.optimizer.masters, strict=True):
+    for parameter, master in zip(trainer.backend.optimizer.parameters, trainer.backend.optimizer.masters, strict=True):
         parameter.copy_(master.add_(torch.randn_like(master), alpha=0.004))
-    trainer.sampler.stale = True
     return (logprobs() - before).abs().mean().item()
 
 
@@ -90,15 +89,14 @@ def measure(trainer: Trainer) -> dict[str, float]:
     for _ in range(STEPS):
         missed.append(shake(trainer))
         trainer.train_step()
-    log = map(json.loads, (trainer.reporter.folder / "logging.jsonl").read_text().splitlines())
-    sampler, loads = trainer.sampler, []
-    if load := getattr(sampler.engine, "load_weights", None):  # a sleeping engine loads as it wakes
-        sampler.engine.load_weights = lambda: loads.append(seconds(load))
+    log = map(json.loads, (trainer.run.reporter.folder / "logging.jsonl").read_text().splitlines())
+    engine, loads = trainer.source.collector.engine, []
+    if load := getattr(engine, "_load", None):  # a sleeping engine loads as it wakes
+        engine._load = lambda: loads.append(seconds(load))
 
     def turn() -> None:
-        sampler.engine.sync_weights()
-        with sampler.make_room():
-            sampler.engine.generate([], sampler.sampling)
+        engine.publish(engine.version + 1)
+        engine.finish([])
 
     turns = [seconds(turn) for _ in range(REPEATS)]
     gap = max(line["rollout/logprob_gap"] for line in log)

@@ -8,7 +8,7 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
 from statistics import fmean
@@ -19,7 +19,7 @@ from benchmarks import workloads
 
 os.environ.setdefault("TRL_EXPERIMENTAL_SILENCE", "1")
 os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # or importing Liger would start CUDA, which cannot be forked
-PRELOADED = ["rlft.pipelines.rlhf", "trl.trainer.grpo_trainer", "liger_kernel.transformers"]
+PRELOADED = ["rlft.pipelines.rlhf", "trl.trainer.open_trainer", "liger_kernel.transformers"]
 LORA = dict(r=8, lora_alpha=32, target_modules="all-linear")
 
 
@@ -86,20 +86,13 @@ class Meter:
         }
 
 
-class Replay:
-    """An engine that returns the case's fixed completions, so that only the update is timed."""
+def replay(engine: object, case: Case) -> None:
+    """Have the engine return the case's fixed completions, so that only the update is timed."""
+    from rlft.engines.engine import Completion
 
-    def __init__(self, case: Case) -> None:
-        from rlft.engines.engine import Completion
-
-        steps = [[ids for _, group in case.groups(step) for ids in group] for step in range(case.steps)]
-        self.rollouts = iter([[Completion(ids, [-12.0] * len(ids), "stop") for ids in step] for step in steps])
-
-    def sync_weights(self) -> None:
-        pass
-
-    def generate(self, *_: object) -> list:
-        return next(self.rollouts)
+    steps = [[ids for _, group in case.groups(step) for ids in group] for step in range(case.steps)]
+    rollouts = iter([[Completion(ids, [-12.0] * len(ids), "stop") for ids in step] for step in steps])
+    engine.awake, engine.step = nullcontext, lambda requests: zip(requests, next(rollouts), strict=True)
 
 
 def time_rlft(case: Case, model: str, sample: bool) -> dict[str, float]:
@@ -107,7 +100,7 @@ def time_rlft(case: Case, model: str, sample: bool) -> dict[str, float]:
     from rlft.arguments.parsing import parse
     from rlft.arguments.rlhf import RLHFArguments
     from rlft.pipelines.prepare import prepare
-    from rlft.pipelines.rlhf import grpo_trainer
+    from rlft.pipelines.rlhf import open_trainer
 
     meter = Meter(case)
     with tempfile.TemporaryDirectory() as folder:
@@ -126,15 +119,15 @@ def time_rlft(case: Case, model: str, sample: bool) -> dict[str, float]:
             **dict(loss_type="dapo", beta=case.beta, temperature=1.0, learning_rate=1e-6),  # TRL's defaults
             **({} if sample else {"max_logprob_gap": 100}),  # the fixed completions have no true log-probs
         )
-        with prepare(parse(RLHFArguments, options | case.rlft)) as job, grpo_trainer(job) as trainer:
+        with prepare(parse(RLHFArguments, options | case.rlft)) as job, open_trainer(job) as trainer:
             if not sample:
-                trainer.sampler.engine = Replay(case)
+                replay(trainer.source.collector.engine, case)
             for step in range(case.steps):
                 trainer.train_step()
                 if step in (0, case.steps - 1):  # so that as many whole rollouts are timed as updates
-                    trainer.experience.settle()
+                    trainer.source.settle()
                 meter.mark()
-        last = json.loads((trainer.reporter.folder / "logging.jsonl").read_text().splitlines()[-1])
+        last = json.loads((trainer.run.reporter.folder / "logging.jsonl").read_text().splitlines()[-1])
     return meter.result() | {name: last[name] for name in last if name.startswith(("time/", "rollout/", "loss"))}
 
 
@@ -174,7 +167,7 @@ def time_trl(case: Case, model: str, sample: bool) -> dict[str, float]:
     meter, options = Meter(case), trl_options(case) | {"num_generations": case.group}
     steps = [[(prompt, ids) for prompt, group in case.groups(step) for ids in group] for step in range(case.steps)]
 
-    def replay(prompts: list, trainer: GRPOTrainer) -> dict:
+    def fixed(prompts: list, trainer: GRPOTrainer) -> dict:
         prompt_ids, completion_ids = map(list, zip(*steps[trainer.state.global_step], strict=True))
         return {"prompt_ids": prompt_ids, "completion_ids": completion_ids, "logprobs": None}
 
@@ -190,7 +183,7 @@ def time_trl(case: Case, model: str, sample: bool) -> dict[str, float]:
             Dataset.from_list(case.texts()),
             callbacks=[trl_clock(meter)],
             peft_config=LoraConfig(**LORA) if case.lora else None,
-            rollout_func=None if sample else replay,
+            rollout_func=None if sample else fixed,
         ).train()
     return meter.result()
 

@@ -9,9 +9,9 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperCommand
 
-from rlft.arguments.parsing import notice, parse
+from rlft.arguments.parsing import parse
 from rlft.arguments.world import processes_to_launch
-from rlft.console import as_text
+from rlft.console import as_text, notice
 from rlft.errors import RunError, UserError
 
 from .flags import split_flags

@@ -16,7 +16,7 @@ JOBS = {
     "rlhf": Job(
         "rlft.arguments.rlhf:RLHFArguments", "rlft.pipelines.rlhf:run", "Train with GRPO or another method.", True
     ),
-    "sft": Job("rlft.arguments.offline:SFTArguments", "rlft.pipelines.stages:run", "Train on written replies.", True),
+    "sft": Job("rlft.arguments.offline:SFTArguments", "rlft.pipelines.sft:run", "Train on written replies.", True),
     "deploy": Job(
         "rlft.arguments.deploy:DeployArguments",
         "rlft.pipelines.deploy:run",

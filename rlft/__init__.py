@@ -22,7 +22,7 @@ def sft(**options: Any) -> Any:
     """Run the job of `rlft sft`, as `rlhf` runs its own."""
     from rlft.arguments.offline import SFTArguments
 
-    return _train(SFTArguments, options, "rlft.pipelines.stages:run")
+    return _train(SFTArguments, options, "rlft.pipelines.sft:run")
 
 
 def _train(job: Any, options: dict[str, Any], pipeline: str) -> Any:

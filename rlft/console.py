@@ -12,6 +12,12 @@ def as_text(text: str) -> str:
     return "".join(ascii(c)[1:-1] if unicodedata.category(c) in ("Cc", "Cs") and c not in "\n\t" else c for c in text)
 
 
+def notice(line: str) -> None:
+    """Tell the user something, once however many processes run."""
+    if os.environ.get("RANK", "0") == "0":
+        print(as_text(f"Note: {line}"), file=sys.stderr)
+
+
 class _Terminal(logging.StreamHandler):
     def format(self, record: logging.LogRecord) -> str:
         return ("Warning: " if record.levelno >= logging.WARNING else "") + as_text(record.getMessage())

@@ -11,3 +11,7 @@ class RunError(RuntimeError):
 
 class CollectiveError(RunError):
     """One rank failed where the others wait for it, so they cannot save the run together."""
+
+
+class ServerLost(RunError):
+    """A server failed or was restarted. It may come back, without the trainer's weights."""

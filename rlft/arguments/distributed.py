@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from typing import Literal
 
 from rlft.arguments.fields import Arguments, option
+from rlft.arguments.model import ModelArguments
+from rlft.arguments.world import world_size
 
 
 @dataclass(frozen=True)
@@ -18,31 +20,19 @@ class Layout:
     def describe(self, ranks: int) -> str:
         if not self.sharded:
             return "DDP" if ranks > 1 else "one process"
-        notes = ["CPU offload"] * self.offload + ["weights gathered for a whole pass"] * self.stays_gathered
+        notes = ["CPU offload"] * self.offload + ["weights gathered for a whole micro-batch"] * self.stays_gathered
         return "FSDP2" + (f" with {' and '.join(notes)}" if notes else "")
 
 
 @dataclass(frozen=True, kw_only=True)
-class RankArguments(Arguments):
+class LayoutArguments(Arguments):
     """Several devices"""
 
     ddp_timeout: int = option(3600, "Seconds that a process waits for the others before it gives up.", at_least=1)
-
-
-@dataclass(frozen=True, kw_only=True)
-class DistributedArguments(RankArguments):
-    """Several devices"""
-
     fsdp: bool = option(False, "Shard the weights, gradients and optimizer over the devices with FSDP2. Default: DDP.")
     fsdp_offload: bool = option(False, "Use FSDP2 with the shards in host memory. It also works with one GPU.")
     deepspeed: Literal["zero0", "zero1", "zero2", "zero3", "zero2_offload", "zero3_offload"] | None = option(
         None, "Use the layout that matches this ms-swift preset. DeepSpeed itself is not used."
-    )
-    batch_devices: int | None = option(
-        None,
-        "The number of devices that per_device_train_batch_size is multiplied by. "
-        "Default: those of the run, or of the run that is resumed.",
-        at_least=1,
     )
 
     def layout(self, ranks: int, lora: bool) -> Layout:
@@ -53,6 +43,26 @@ class DistributedArguments(RankArguments):
         wanted = self.fsdp or preset == "zero3" or (whole_weights and not lora)
         return Layout(True, offload, whole_weights) if offload or (wanted and ranks > 1) else Layout()
 
+    def problems_with(self, model: ModelArguments, layout: Layout) -> Iterator[str]:
+        if model.quant_method and layout.sharded:
+            yield "FSDP2 cannot shard the weights of --quant_method. Drop that, or --fsdp and --deepspeed."
+
+    def notices(self) -> Iterator[str]:
+        if self.fsdp and not self.fsdp_offload and world_size() == 1:
+            yield "--fsdp has no effect in one process. Set NPROC_PER_NODE, or use --fsdp_offload true."
+
     def problems(self) -> Iterator[str]:
         if self.deepspeed and (self.fsdp or self.fsdp_offload):
             yield f"--deepspeed and --{'fsdp' if self.fsdp else 'fsdp_offload'} both choose the layout. Keep one."
+
+
+@dataclass(frozen=True, kw_only=True)
+class DistributedArguments(LayoutArguments):
+    """Several devices"""
+
+    batch_devices: int | None = option(
+        None,
+        "The number of devices that per_device_train_batch_size is multiplied by. "
+        "Default: those of the run, or of the run that is resumed.",
+        at_least=1,
+    )

@@ -1,4 +1,4 @@
-"""The options of the stages around GRPO, which TRL trains: `rlft sft`, and `rlft rlhf` with dpo, kto or rm."""
+"""The options of offline training, on written replies: `rlft sft`, and `rlft rlhf` with dpo, kto or rm."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -7,11 +7,11 @@ from typing import Any, ClassVar, Literal, Self
 from rlft.arguments.batch import MOST_ROWS, too_many_rows
 from rlft.arguments.checkpoint import PROMPTING, recover
 from rlft.arguments.data import DataArguments
-from rlft.arguments.distributed import RankArguments
+from rlft.arguments.distributed import Layout, LayoutArguments
 from rlft.arguments.fields import Arguments, option, options_of
 from rlft.arguments.idle import idle_notices
 from rlft.arguments.model import ModelArguments, TunerArguments
-from rlft.arguments.optimization import MOST_EPOCHS, OptimizationArguments
+from rlft.arguments.optimization import MOST_EPOCHS, OptimizationArguments, PerformanceArguments
 from rlft.arguments.output import EvaluationArguments, OutputArguments
 from rlft.arguments.resuming import CheckpointArguments, resume_notices, resume_problems
 from rlft.arguments.rlhf import RLHF_TYPES, RLHFArguments, default_step_rows, resumed
@@ -20,8 +20,8 @@ from rlft.arguments.versions import version_problems
 from rlft.arguments.world import world_size
 from rlft.run.saved import Saved
 
-# Options of GRPO that would not change what a stage learns.
-_HARMLESS = ("use_liger_kernel", "padding_free")
+# Options of other methods that would not change what is learned.
+_HARMLESS = ("use_liger_kernel", "padding_free", "per_device_eval_batch_size")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,7 +43,6 @@ class OfflineOptimization(OptimizationArguments):
     )
     num_train_epochs: float = option(3.0, "Passes over the rows.", above=0, at_most=MOST_EPOCHS)
     seed: int = option(42, "Seed of new weights.", at_least=0, at_most=2**32 - 1)
-    gradient_checkpointing: bool = option(True, "Recompute activations to save memory.")
 
 
 # In these two, a ClassVar takes an inherited option away.
@@ -51,9 +50,6 @@ class OfflineOptimization(OptimizationArguments):
 class OfflineEvaluation(EvaluationArguments):
     """Evaluation"""
 
-    per_device_eval_batch_size: int | None = option(
-        None, "Held-out rows per device at a time. Default: as in training.", at_least=1
-    )
     num_generations_eval: ClassVar[None] = None  # type: ignore[misc]
 
 
@@ -66,17 +62,17 @@ class OfflineOutput(OutputArguments):
 
 @dataclass(frozen=True, kw_only=True)
 class OfflineArguments(Arguments):
-    """What all stages share."""
+    """What these methods share."""
 
     method: ClassVar[str]
     smallest_batch: ClassVar[int] = 1
-    implied: ClassVar[dict[str, str]] = {}  # ms-swift's flags, with the values that the stage has anyway
+    implied: ClassVar[dict[str, str]] = {}  # ms-swift's flags, with the values that the method has anyway
 
     model: ModelArguments
     tuner: TunerArguments
     data: OfflineData
     optimization: OfflineOptimization
-    distributed: RankArguments
+    distributed: LayoutArguments
     evaluation: OfflineEvaluation
     output: OfflineOutput
     checkpoint: CheckpointArguments
@@ -118,6 +114,10 @@ class OfflineArguments(Arguments):
     def step_shape(self) -> dict[str, int]:
         return {"step_rows": self.step_rows}
 
+    @property
+    def layout(self) -> Layout:
+        return self.distributed.layout(world_size(), lora=self.tuner.tuner_type == "lora")
+
     def resume_source(self) -> Saved | None:
         return self.checkpoint.source(str(self.output.output_dir))
 
@@ -126,11 +126,7 @@ class OfflineArguments(Arguments):
         rows = self.optimization.per_device_train_batch_size or self.smallest_batch
         optimization = self.optimization.accumulating(default_step_rows(resumed(job)), rows, world_size())
         evaluation = self.evaluation.beside(self.output)
-        return replace(
-            job,
-            optimization=optimization.for_tuner(self.tuner.tuner_type),
-            evaluation=replace(evaluation, per_device_eval_batch_size=evaluation.per_device_eval_batch_size or rows),
-        )
+        return replace(job, optimization=optimization.for_tuner(self.tuner.tuner_type), evaluation=evaluation)
 
     def problems(self) -> Iterator[str]:
         if not self.data.dataset:
@@ -138,8 +134,8 @@ class OfflineArguments(Arguments):
         if self.step_rows > MOST_ROWS:
             yield too_many_rows(self.step_rows)
         yield from self.tuner.problems_with(self.model)
+        yield from self.distributed.problems_with(self.model, self.layout)
         yield from resume_problems(self)
-        yield from version_problems("trl")
 
     def notices(self) -> Iterator[str]:
         yield from resume_notices(self)
@@ -151,12 +147,39 @@ class SFTArguments(OfflineArguments):
     """Supervised fine-tuning"""
 
     method = "sft"
+    needs_reference = False
 
+    performance: PerformanceArguments
     loss_scale: Literal["default", "last_round"] = option("default", "Train every reply in a row, or only the last.")
 
 
 @dataclass(frozen=True, kw_only=True)
-class DPOArguments(OfflineArguments):
+class TRLArguments(Arguments):
+    """Speed and memory"""
+
+    gradient_checkpointing: bool = option(True, "Recompute activations to save memory.")
+    per_device_eval_batch_size: int | None = option(
+        None, "Held-out rows per device at a time. Default: as in training.", at_least=1
+    )
+
+    def problems(self) -> Iterator[str]:
+        yield from version_problems("trl")
+
+
+@dataclass(frozen=True, kw_only=True)
+class PreferenceArguments(OfflineArguments):
+    """What the methods on TRL's trainers share."""
+
+    performance: TRLArguments
+
+    def resolved(self) -> Self:
+        job = super().resolved()
+        rows = self.performance.per_device_eval_batch_size or job.optimization.per_device_train_batch_size
+        return replace(job, performance=replace(self.performance, per_device_eval_batch_size=rows))
+
+
+@dataclass(frozen=True, kw_only=True)
+class DPOArguments(PreferenceArguments):
     """DPO"""
 
     method = "dpo"
@@ -171,7 +194,7 @@ class DPOArguments(OfflineArguments):
 
 
 @dataclass(frozen=True, kw_only=True)
-class KTOArguments(OfflineArguments):
+class KTOArguments(PreferenceArguments):
     """KTO"""
 
     method = "kto"
@@ -185,7 +208,7 @@ class KTOArguments(OfflineArguments):
 
     def problems(self) -> Iterator[str]:
         yield from super().problems()
-        for name, group in (("train", self.optimization), ("eval", self.evaluation)):
+        for name, group in (("train", self.optimization), ("eval", self.performance)):
             if getattr(group, flag := f"per_device_{name}_batch_size") == 1:
                 yield f"kto pairs each prompt with another row's reply, so --{flag} must be at least 2."
                 break
@@ -197,7 +220,7 @@ class KTOArguments(OfflineArguments):
 
 
 @dataclass(frozen=True, kw_only=True)
-class RMArguments(OfflineArguments):
+class RMArguments(PreferenceArguments):
     """Reward model"""
 
     method = "rm"

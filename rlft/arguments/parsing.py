@@ -1,8 +1,6 @@
 """From flat options to a checked job, and back."""
 
-import os
 import re
-import sys
 from collections.abc import Callable, Iterator, Mapping
 from functools import reduce
 from typing import Any, TypeVar, get_origin
@@ -10,16 +8,10 @@ from typing import Any, TypeVar, get_origin
 from rlft.arguments.fields import REQUIRED, Arguments, Option, inner_groups, options_of
 from rlft.arguments.swift import OLD_NAMES, current_value, sort_flags
 from rlft.arguments.values import describe_condition, did_you_mean, read_value
-from rlft.console import as_text
+from rlft.console import notice
 from rlft.errors import UserError
 
 Job = TypeVar("Job", bound=Arguments)
-
-
-def notice(line: str) -> None:
-    """Tell the user something, once however many processes run."""
-    if os.environ.get("RANK", "0") == "0":
-        print(as_text(f"Note: {line}"), file=sys.stderr)
 
 
 def parse(job_type: type[Job], *layers: Mapping[str, Any], notify: Callable[[str], None] = notice) -> Job:

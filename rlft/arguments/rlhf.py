@@ -30,7 +30,7 @@ from rlft.objectives import OBJECTIVES
 from rlft.run.saved import Saved
 
 RLHF_TYPES = ("grpo", "gkd")
-ALL_TYPES = [*RLHF_TYPES, "dpo", "kto", "rm"]  # those three are jobs of their own, in stages.py
+ALL_TYPES = [*RLHF_TYPES, "dpo", "kto", "rm"]  # those three are jobs of their own, in offline.py
 OTHER_SWIFT_TYPES = ("orpo", "simpo", "cpo", "ppo")
 
 
@@ -151,8 +151,7 @@ class RLHFArguments(Arguments):
         if self.grpo.async_generate and self.turns.enabled:
             yield "--async_generate only samples single turns. Drop it to use tools, a scheduler or an environment."
         yield from self.tuner.problems_with(self.model)
-        if self.model.quant_method and self.layout.sharded:
-            yield "FSDP2 cannot shard the weights of --quant_method. Drop that, or --fsdp and --deepspeed."
+        yield from self.distributed.problems_with(self.model, self.layout)
         yield from version_problems("trl")
         if self.objective.use_liger_loss:
             yield from version_problems("liger-kernel", needed_by="use_liger_loss")
@@ -168,8 +167,6 @@ class RLHFArguments(Arguments):
             yield "With --num_generations 1 the rewards give no advantage, so they are only measured."
         if (devices := self.distributed.batch_devices) != world_size():
             yield f"A step has {self.batch.step_rows} completions, as on {devices} device(s): see --batch_devices."
-        if self.distributed.fsdp and not self.layout.sharded:
-            yield "--fsdp has no effect in one process. Set NPROC_PER_NODE, or use --fsdp_offload true."
 
 
 def resumed(job: Any) -> Saved | None:

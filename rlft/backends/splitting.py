@@ -1,69 +1,65 @@
-"""Split rows over ranks and passes. Their weights are fixed beforehand, so no split changes the gradient."""
+"""Split samples over ranks and micro-batches. Their weights are fixed beforehand, so no split changes the gradient."""
 
 import math
 from collections.abc import Iterator, Sequence
-from itertools import accumulate, groupby
-from typing import TypeVar
+from itertools import groupby
 
-from rlft.model.packing import Tokens
-
-R = TypeVar("R", bound=Tokens)
+from rlft.data.sample import Sample
 
 
-def _costs(rows: Sequence[Tokens], packed: bool) -> Iterator[int]:
+def _costs(samples: Sequence[Sample], packed: bool) -> Iterator[int]:
     previous = None
-    for row in rows:
-        yield len(row.token_ids) if packed and row.prompt_ids == previous else len(row)
-        previous = row.prompt_ids
+    for sample in samples:
+        yield sample.length if packed and sample.prefix == previous else len(sample)
+        previous = sample.prefix
 
 
-def pass_tokens(rows: Sequence[Tokens], packed: bool) -> int:
-    """Tokens that the model reads in one pass over `rows`."""
-    return sum(_costs(rows, packed)) if packed else len(rows) * max(map(len, rows))
+def tokens_in(samples: Sequence[Sample], packed: bool) -> int:
+    """That the model reads in one micro-batch."""
+    return sum(_costs(samples, packed)) if packed else len(samples) * max(map(len, samples), default=0)
 
 
-def rank_share(rows: Sequence[R], packed: bool, rank: int, ranks: int) -> list[R]:
-    """A run of adjacent rows with an equal share of the tokens, so that few groups are cut."""
-    costs = list(_costs(rows, packed))
-    middles = (end - cost / 2 for end, cost in zip(accumulate(costs), costs, strict=True))
-    total = sum(costs)
-    return [row for row, middle in zip(rows, middles, strict=True) if int(middle * ranks / total) == rank]
+def rank_shares(samples: Sequence[Sample], packed: bool, ranks: int) -> list[list[Sample]]:
+    """Runs of adjacent samples with equal shares of the tokens, so that few groups are cut."""
+    costs, shares = list(_costs(samples, packed)), [list[Sample]() for _ in range(ranks)]
+    start, total = 0, sum(costs)
+    for sample, cost in zip(samples, costs, strict=True):
+        shares[int((start + cost / 2) * ranks / total)].append(sample)
+        start += cost
+    return shares
 
 
-def split_into_passes(rows: Sequence[R], packed: bool, max_tokens: int, max_rows: int | None) -> list[list[R]]:
-    """A row that is over `max_tokens` by itself gets a pass of its own."""
-    max_rows = max_rows or len(rows)
+def micro_batches(samples: Sequence[Sample], packed: bool, max_tokens: int, most: int | None) -> list[list[Sample]]:
+    """Each has at `most` that many samples. One that is over `max_tokens` by itself is alone."""
+    most = most or len(samples)
     if not packed:
-        return list(_cut(sorted(rows, key=len, reverse=True), packed, max_tokens, max_rows))
-    groups = (list(group) for _, group in groupby(rows, lambda row: row.prompt_ids))
-    pieces = [
-        (pass_tokens(piece, packed), piece) for group in groups for piece in _cut(group, packed, max_tokens, max_rows)
-    ]
-    # Largest first, each into the emptiest pass. Groups stay whole, because cutting one computes its prompt again.
+        return list(_cut(sorted(samples, key=len, reverse=True), packed, max_tokens, most))
+    groups = (list(group) for _, group in groupby(samples, lambda sample: sample.prefix))
+    pieces = [(tokens_in(piece, packed), piece) for group in groups for piece in _cut(group, packed, max_tokens, most)]
+    # Largest first, each into the emptiest. Groups stay whole, because cutting one computes its prefix again.
     fewest = min(len(pieces), math.ceil(sum(tokens for tokens, _ in pieces) / max(max_tokens, 1)))
-    passes: list[list[R]] = [[] for _ in range(fewest)]
-    room = [max_tokens] * fewest
+    batches, room = [list[Sample]() for _ in range(fewest)], [max_tokens] * fewest
     for tokens, piece in sorted(pieces, key=lambda entry: -entry[0]):
-        fitting = (i for i, taken in enumerate(passes) if tokens <= room[i] and len(taken) + len(piece) <= max_rows)
-        if (index := max(fitting, key=room.__getitem__, default=len(passes))) == len(passes):
-            passes.append([])
+        fitting = (i for i, taken in enumerate(batches) if tokens <= room[i] and len(taken) + len(piece) <= most)
+        if (index := max(fitting, key=room.__getitem__, default=len(batches))) == len(batches):
+            batches.append([])
             room.append(max_tokens)
-        passes[index] += piece
+        batches[index] += piece
         room[index] -= tokens
-    return [part for part in passes if part]
+    return [batch for batch in batches if batch]
 
 
-def _cut(rows: Sequence[R], packed: bool, max_tokens: int, max_rows: int) -> Iterator[list[R]]:
-    """`rows` share a prompt if packed, and are longest first if not."""
-    piece: list[R] = []
+def _cut(samples: Sequence[Sample], packed: bool, max_tokens: int, most: int) -> Iterator[list[Sample]]:
+    """`samples` share a prefix if packed, and are longest first if not."""
+    piece: list[Sample] = []
     tokens = 0
-    for row in rows:
+    for sample in samples:
         if piece:
-            tokens += len(row.token_ids) if packed else len(piece[0])
-            if tokens <= max_tokens and len(piece) < max_rows:
-                piece.append(row)
+            tokens += sample.length if packed else len(piece[0])
+            if tokens <= max_tokens and len(piece) < most:
+                piece.append(sample)
                 continue
             yield piece
-        piece, tokens = [row], len(row)
+        piece, tokens = [sample], len(sample)
     if piece:
         yield piece

@@ -5,18 +5,18 @@ from collections.abc import Sequence
 from contextlib import closing
 from pathlib import Path
 
-from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
+from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
 from rlft.arguments.rlhf import RLHFArguments
 from rlft.data import PromptSet
-from rlft.engines.engine import Engine
+from rlft.engines.engine import Engine, Weights
 from rlft.engines.longrope import check_rows, check_vllm_context
 from rlft.engines.remote.connection import connect
 from rlft.engines.requirements import require
 from rlft.errors import UserError
 from rlft.model.layers import rope_switch
 from rlft.model.quantised import stored_quantisation
-from rlft.model.weights import breaks_tie
+from rlft.runtime.mesh import Mesh
 
 logger = logging.getLogger(__name__)
 
@@ -72,14 +72,14 @@ def _check_sharing(processes: int, sharing: int) -> None:
 
 
 def make_engine(
-    args: RLHFArguments, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, max_length: int
+    args: RLHFArguments, weights: Weights, tokenizer: PreTrainedTokenizerBase, max_length: int, mesh: Mesh
 ) -> Engine:
     """`max_length` is the longest prompt plus completion that the run may need."""
     if args.engine.mode == "embedded":
         from rlft.engines.embedded import EmbeddedEngine
 
-        return EmbeddedEngine(model, tokenizer)
-    if breaks_tie(model):
+        return EmbeddedEngine(weights.module, tokenizer, mesh)
+    if weights.breaks_tie:
         raise UserError(
             "This model's head and embedding share a weight, so vLLM and LMDeploy cannot adapt one alone. "
             "Take the embedding out of --target_modules, or use the embedded engine."
@@ -87,7 +87,7 @@ def make_engine(
     if args.engine.mode == "colocate":
         from rlft.engines.vllm.colocated import ColocatedEngine
 
-        return ColocatedEngine(args, model, tokenizer, max_length)
+        return ColocatedEngine(args, weights, tokenizer, max_length, mesh)
     from rlft.engines.remote.engine import RemoteEngine
 
-    return RemoteEngine(args, model, tokenizer, max_length)
+    return RemoteEngine(args.engine, weights, tokenizer, max_length, mesh)

@@ -36,6 +36,7 @@ class TokenLoss:
     # Lengths of the consecutive runs of tokens that `terms` must be given whole, if there are such.
     whole_runs: list[int] | None = None
     reads_entropy: bool = False
+    reports_accuracy: bool = False  # adds a metric: the targets that are the likeliest token. It needs no `whole_runs`
 
 
 @torch.no_grad()
@@ -48,13 +49,20 @@ def score_tokens(hidden: Tensor, head: Head, targets: Tensor, temperature: float
 
 def fused_loss(hidden: Tensor, head: Head, targets: Tensor, temperature: float, loss: TokenLoss) -> LossOutput:
     """The sum of `loss` over the tokens, differentiable with respect to `hidden` and the head's weight and bias."""
-    if not torch.is_grad_enabled():
-        scores = score_tokens(hidden, head, targets, temperature)
-        total, metrics = _totals(*loss.terms(slice(0, len(targets)), scores))
-        return LossOutput(total, *scores, metrics)
     hidden, targets, softmax = prepare_operands(hidden, head, targets, temperature)
+    softmax.beaten = [] if loss.reports_accuracy else None
     with launching(hidden):
-        return LossOutput(*_FusedLoss.apply(hidden, softmax.head.weight, softmax.head.bias, targets, softmax, loss))
+        if torch.is_grad_enabled():
+            output = LossOutput(
+                *_FusedLoss.apply(hidden, softmax.head.weight, softmax.head.bias, targets, softmax, loss)
+            )
+        else:
+            scores = _score(softmax, hidden, targets)
+            total, metrics = _totals(*loss.terms(slice(0, len(targets)), scores))
+            output = LossOutput(total, *scores, metrics)
+    if softmax.beaten:
+        output.metrics["mean_token_accuracy"] = (_cat(softmax.beaten) == 0).sum()
+    return output
 
 
 def prepare_operands(

@@ -40,6 +40,7 @@ class TorchSoftmax:
     def __init__(self, head: Head, temperature: float) -> None:
         self.head = head
         self.temperature = temperature
+        self.beaten: list[Tensor] | None = None  # if a list, it gets whether each scored target has a likelier token
 
     @property
     def chunk_tokens(self) -> int:
@@ -89,4 +90,6 @@ class TorchSoftmax:
         # A nearly certain target's log-prob, and so its gradient, is only exact from the sum of the others.
         others = probs.scatter_(1, column, 0.0).sum(1)
         logprobs = torch.where(others < 0.5, torch.log1p(-others), all_logprobs.gather(1, column)[:, 0])
+        if self.beaten is not None:
+            self.beaten.append(all_logprobs.argmax(1) != targets)
         return Scores(logprobs, entropy), probs, all_logprobs, cap_slope

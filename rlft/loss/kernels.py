@@ -120,14 +120,15 @@ def _exponentiate(
 
 @triton.jit(do_not_specialize=["n", "retry", "targets"])
 def exp_kernel(
-    hidden, weight, bias, targets, shifts, lifts, line, out, partials, retry, n, vocab, width, out_width,
+    hidden, weight, bias, targets, shifts, lifts, line, out, partials, beaten, retry, n, vocab, width, out_width,
     pre_cap, post_cap, CAPPED: tl.constexpr, RAGGED: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, GROUP: tl.constexpr, TMA: tl.constexpr,
 ):  # fmt: skip
     """With x = logits - shifts and e = 2^x, for all but the target:
 
     `out` gets e, times the cap's slope, times `line[0] + line[1] * x`. `partials` [tiles, 2, n] gets each tile's sums
-    of e and of e * x. Any of these three may be None. Where x is too large, `lifts` gets its maximum, which a `retry`
+    of e and of e * x. `beaten` gets 1 where some x is positive. Any of these may be None.
+    Where x is too large, `lifts` gets its maximum, which a `retry`
     adds to the shift. A retry with nothing lifted does nothing.
     """
     if retry != 0 and not _any_lifted(lifts, n):
@@ -152,7 +153,10 @@ def exp_kernel(
         if partials is not None:
             tl.store(partials + 2 * j * n + rows, sums + more_sums, rows < n)
             tl.store(partials + (2 * j + 1) * n + rows, moments + more_moments, rows < n)
-            top = tl.maximum(top, other_top).to(tl.int32)
+            top = tl.maximum(top, other_top)
+            if beaten is not None:
+                tl.store(beaten + rows, 1, (top > 0) & (rows < n))
+            top = top.to(tl.int32)
             tl.atomic_max(lifts + rows, top, (top > MAX_EXPONENT) & (rows < n) & (retry == 0), sem="relaxed")
 
 

@@ -129,9 +129,12 @@ class TritonSoftmax(TorchSoftmax):
             weight = TensorDescriptor.from_tensor(weight, [tiling.columns, tiling.depth])
             out = None if out is None else TensorDescriptor.from_tensor(out, [tiling.rows, half])
         tiles = math.ceil(n / tiling.rows) * self.column_tiles
+        beaten = None
+        if partials is not None and self.beaten is not None:
+            self.beaten.append(beaten := torch.zeros_like(chunk.lifts))
         for retry in range(1 if partials is None else 2):
             kernels.exp_kernel[(min(tiles, self.processors) if tiling.tma or retry else tiles,)](
-                hidden, weight, self.head.bias, chunk.targets, shifts, chunk.lifts, line, out, partials, retry,
+                hidden, weight, self.head.bias, chunk.targets, shifts, chunk.lifts, line, out, partials, beaten, retry,
                 n, self.vocab, self.width, self.out_width, *self.transform, self.vocab % half != 0,
                 tiling.rows, tiling.columns, tiling.depth, 32, tiling.tma,
                 num_warps=8, num_stages=tiling.stages,

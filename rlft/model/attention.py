@@ -18,10 +18,6 @@ from rlft.model.packing import Segments
 # Not cuDNN's, which plans again for each new length.
 SDPA_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 PACKED_ATTENTION = "rlft_packed"
-# Families whose only mixing across tokens is plain or windowed attention. The tests prove each one exact.
-PACKABLE = frozenset(
-    {"llama", "mistral", "mixtral", "qwen2", "qwen3", "qwen3_moe", "gemma3_text", "granite", "phi", "phi3", "smollm3"}
-)
 MASK_ROWS = 512  # queries that attend at once where that needs a mask, which thus grows only with the keys
 # torch 2.11 takes grouped heads without being told, and has no such parameter.
 _GROUPED_HEADS: dict[str, Any] = (
@@ -49,12 +45,6 @@ def packed_attention(
 def attend(query: Tensor, key: Tensor, value: Tensor, segments: Segments, scale: float, window: int | None) -> Tensor:
     """All tensors are [tokens, heads, head size]."""
     return _fastest(query)(query, key, value, segments, scale, window)
-
-
-def attention_window(attention: Any) -> int | None:
-    """Of a Llama-like attention layer. Mistral's and Mixtral's leave it in the config."""
-    in_config = attention.config.model_type in ("mistral", "mixtral")
-    return getattr(attention.config if in_config else attention, "sliding_window", None)
 
 
 def _fastest(query: Tensor) -> Callable[..., Tensor]:

@@ -2,7 +2,7 @@
 
 import logging
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
@@ -11,8 +11,9 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from rlft.hardware import gpu_generation
-from rlft.model.attention import attend, attention_window
+from rlft.model.attention import attend
 from rlft.model.experts import mix_experts
+from rlft.model.families import Family
 from rlft.model.kernels.gate import POLYNOMIALS
 from rlft.model.kernels.norm import add_and_norm
 from rlft.model.layers import decoder_layers
@@ -23,19 +24,15 @@ from rlft.model.packing import Segments
 
 logging.getLogger("liger_kernel.backends.registry").setLevel(logging.ERROR)  # it lists back ends for other chips
 
-# Families whose whole decoder layer is the one below.
-LLAMA_LIKE = frozenset({"llama", "mistral", "mixtral", "qwen2", "qwen3", "qwen3_moe"})
-
 
 class FusedLayers:
-    """For a family in FUSABLE. `makers` has the linear layers that can be computed by hand."""
+    """The update's `Ops`, for a family that `fuses`. `makers` has the linear layers that can be computed by hand."""
 
-    def __init__(self, model: PreTrainedModel, makers: dict[nn.Module, Maker], sum_of: SumOf) -> None:
+    def __init__(self, model: PreTrainedModel, family: Family, makers: dict[nn.Module, Maker], sum_of: SumOf) -> None:
         from liger_kernel.transformers.rope import liger_rotary_pos_emb
 
         self.model, self.makers, self.sum_of, self.rotate = model, makers, sum_of, liger_rotary_pos_emb
-        self.gemma = model.config.model_type.startswith("gemma")
-        self.activation = model.config.hidden_activation if self.gemma else model.config.hidden_act
+        self.family, self.activation = family, family.activation
         self.mlps = {
             mlp: self._makers_of(mlp.gate_proj, mlp.up_proj, mlp.down_proj)
             for mlp in model.modules()
@@ -59,11 +56,11 @@ class FusedLayers:
                 yield module, "forward", partial(self._norm, module)
             elif self._can_mix(module, device):
                 yield module, "forward", partial(mix_experts, module, JoinedSwiGLU.apply)
-        if packed and self.model.config.model_type in LLAMA_LIKE:
+        if packed and self.family.has_layer:
             for layer in decoder_layers(self.model):
                 attention: Any = layer.self_attn
-                if makers := self._makers_of(attention.q_proj, attention.k_proj, attention.v_proj):
-                    yield layer, "forward", partial(self._layer, layer, makers)
+                if self._makers_of(attention.q_proj, attention.k_proj, attention.v_proj):
+                    yield layer, "forward", partial(self._layer, layer)
 
     def _makers_of(self, *layers: Any) -> list[Maker]:
         """All or none."""
@@ -76,34 +73,30 @@ class FusedLayers:
         can_group = device.type != "cuda" or gpu_generation(device) >= 8
         return stock and can_group and self.activation == "silu" and config._experts_implementation == "grouped_mm"
 
-    def _add_and_norm(self, norm: Any, hidden: Tensor, update: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        epsilon, offset = (norm.eps, 1.0) if self.gemma else (norm.variance_epsilon, 0.0)
-        return add_and_norm(hidden, update, norm.weight, epsilon, offset, self.sum_of)
+    def add_and_norm(self, norm: Any, hidden: Tensor, update: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        return add_and_norm(hidden, update, norm.weight, *self.family.norm_constants(norm), self.sum_of)
 
     def _norm(self, norm: Any, hidden: Tensor) -> Tensor:
-        return self._add_and_norm(norm, hidden)[1]
+        return self.add_and_norm(norm, hidden)[1]
 
-    def _layer(
-        self,
-        layer: Any,
-        qkv: Sequence[Maker],
-        hidden: Tensor,  # [1, tokens, width]
-        *,
-        position_embeddings: tuple[Tensor, Tensor],
-        segments: Segments,
-        **_: Any,
-    ) -> Tensor:
-        attention = layer.self_attn
-        hidden, normed = self._add_and_norm(layer.input_layernorm, hidden)
+    def _layer(self, layer: Any, hidden: Tensor, *, position_embeddings: Any, segments: Segments, **_: Any) -> Tensor:
+        """`hidden` is [1, tokens, width]."""
+        hidden, update = self.family.layer(self, layer, hidden, None, (position_embeddings, segments))
+        return hidden + update
+
+    def attend(self, attention: Any, normed: Tensor, window: int | None, context: Any) -> Tensor:
+        (rotary, segments), qkv = context, self._makers_of(attention.q_proj, attention.k_proj, attention.v_proj)
         query, key, value = (states.unflatten(-1, (-1, attention.head_dim)) for states in project(qkv, normed))
         if hasattr(attention, "q_norm"):
             query, key = attention.q_norm(query), attention.k_norm(key)
-        query, key = self.rotate(query.transpose(1, 2), key.transpose(1, 2), *position_embeddings)
+        query, key = self.rotate(query.transpose(1, 2), key.transpose(1, 2), *rotary)
         query, key, value = (each.squeeze(0) for each in (query.transpose(1, 2), key.transpose(1, 2), value))
-        mixed = attend(query, key, value, segments, attention.scaling, attention_window(attention))
-        update = attention.o_proj(mixed.flatten(1)[None])
-        hidden, normed = self._add_and_norm(layer.post_attention_layernorm, hidden, update)
-        return hidden + layer.mlp(normed)
+        return attend(query, key, value, segments, attention.scaling, window).flatten(1)[None]
+
+    def linear(self, layer: Any, inputs: Tensor, scale: float) -> Tensor:
+        return layer(inputs) if scale == 1 else layer(inputs) * scale
+
+    mlp = linear  # its forward is overridden already
 
 
 def _mlp_by_parts(mlp: Any, gate: Callable[[Tensor, Tensor], Tensor], hidden: Tensor) -> Tensor:

@@ -9,11 +9,6 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 from rlft.model.overrides import Override
 
-# Families whose norms, gated MLPs and rotary embedding have fused kernels.
-FUSABLE = frozenset(
-    {"llama", "mistral", "mixtral", "qwen2", "qwen3", "qwen3_moe", "gemma2", "gemma3_text", "granite", "smollm3"}
-)
-
 
 def decoder_layers(model: PreTrainedModel) -> list[nn.Module]:
     return [module for module in model.modules() if type(module).__name__ in (model._no_split_modules or ())]

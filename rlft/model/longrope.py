@@ -1,7 +1,7 @@
 """LongRoPE has short factors for a context up to its switch, and long ones beyond.
 
 A token is sampled with the factors that its own context calls for, so it must be scored with them too. transformers
-would give a whole pass the factors of its longest row.
+would give a whole micro-batch the factors of its longest sample.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -9,46 +9,48 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
+from rlft.data.sample import Sample
 from rlft.model.overrides import Override
-from rlft.model.packing import Pass, Tokens, to_device
+from rlft.model.packing import ModelInputs, joined
 
 
-def crosses(row: Tokens, switch: int | None) -> bool:
+def crosses(sample: Sample, switch: int | None) -> bool:
     """Whether the completion begins with the short factors and ends with the long ones."""
-    return switch is not None and len(row.prompt_ids) <= switch < len(row)
+    return switch is not None and sample.prefix.length <= switch < len(sample)
 
 
 class LongRope:
-    """Gives each token of a pass its own factors. A row that crosses the switch is read twice, once with each set."""
+    """Gives each token its own factors. A sample that crosses the switch is read twice, once with each set."""
 
     def __init__(self, switch: int) -> None:
         self.switch = switch
-        self._is_long: Tensor | None = None  # for each token of the last pass, if it has both kinds
+        self._is_long: Tensor | None = None  # for each token of the last micro-batch, if it has both kinds
 
     def overrides(self, model: nn.Module) -> Iterator[Override]:
         for module in model.modules():
             if type(module).__name__.endswith("RotaryEmbedding"):
                 yield module, "forward", partial(self._embed, module.forward)
 
-    def lay_out(self, rows: Sequence[Tokens], layout: Callable[[Sequence[Tokens]], Pass]) -> Pass:
-        """`layout` must not let rows on either side of the switch share a prompt."""
+    def lay_out(self, samples: Sequence[Sample], layout: Callable[[Sequence[Sample]], ModelInputs]) -> ModelInputs:
+        """`layout` must not let samples on either side of the switch share a prompt."""
         short, long, scored_late = [], [], []
-        for row in rows:
-            late = torch.arange(len(row.token_ids)) + len(row.prompt_ids) > self.switch
-            scored_late.append(late[row.loss_mask])
+        for sample in samples:
+            late = np.arange(sample.length) + sample.prefix.length > self.switch
+            scored_late.append(late[sample.loss_mask])
             if not late[0]:
-                short.append(Tokens(row.prompt_ids, row.token_ids[~late], row.loss_mask[~late]))
+                short.append(Sample.of(sample.prefix, sample.token_ids[~late], sample.loss_mask[~late]))
             if late[-1]:
-                long.append(Tokens(row.prompt_ids, row.token_ids, row.loss_mask & late))
+                long.append(Sample.of(sample.prefix, sample.token_ids, sample.loss_mask & late))
         batch = layout(short + long)
         self._is_long = self._long_tokens(batch, len(short)) if short and long else None
-        order = to_device(torch.cat(scored_late).argsort(stable=True).argsort(), batch.scored.device)  # that of `rows`
+        order = joined([np.concatenate(scored_late).argsort(kind="stable").argsort()], batch.scored.device)  # as given
         return replace(batch, scored=batch.scored[order], targets=batch.targets[order])
 
-    def _long_tokens(self, batch: Pass, short_rows: int) -> Tensor:
+    def _long_tokens(self, batch: ModelInputs, short_rows: int) -> Tensor:
         if batch.segments:
             span = next(span for span in batch.segments.spans if span.shared + span.length > self.switch)
             first = span.shared_start if span.shared else span.start

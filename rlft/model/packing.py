@@ -1,4 +1,4 @@
-"""Lay sequences out as the tensors of one pass through the model."""
+"""Lay sequences out as the tensors of one micro-batch."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -10,18 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-
-@dataclass(eq=False)
-class Tokens:
-    """A prompt and its completion."""
-
-    prompt_ids: tuple[int, ...]
-    token_ids: Tensor  # [n]
-    loss_mask: Tensor  # [n], False for tokens that are read but not scored
-
-    def __len__(self) -> int:
-        """Tokens that the model reads: the last one is only predicted."""
-        return len(self.prompt_ids) + len(self.token_ids) - 1
+from rlft.data.sample import Sample
 
 
 class Span(NamedTuple):
@@ -35,7 +24,7 @@ class Span(NamedTuple):
 
 @dataclass(eq=False)
 class Segments:
-    """Who attends to whom in a packed pass. The layers share what is derived from it."""
+    """Who attends to whom in a packed micro-batch. The layers share what is derived from it."""
 
     spans: list[Span]
     device: torch.device
@@ -63,7 +52,7 @@ class Segments:
 
 
 @dataclass
-class Pass:
+class ModelInputs:
     input_ids: Tensor  # [1, tokens] packed, or [rows, width] padded
     position_ids: Tensor | None
     segments: Segments | None
@@ -76,26 +65,30 @@ def to_device(tensor: Tensor, device: torch.device) -> Tensor:
     return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
 
 
-def pack(rows: Sequence[Tokens], device: torch.device, multiple: int = 1, switch: int | None = None) -> Pass:
-    """Adjacent rows share their prompt, and the only padding rounds the whole up to a `multiple`.
+def joined(parts: Sequence[np.ndarray], device: torch.device) -> Tensor:
+    return to_device(torch.from_numpy(np.concatenate(parts)), device)
 
-    A row that is longer than `switch` shares nothing with one that is not.
-    A prompt's last token opens each of its rows, so that a row's positions predict exactly its completion.
+
+def pack(samples: Sequence[Sample], device: torch.device, multiple: int = 1, switch: int | None = None) -> ModelInputs:
+    """Adjacent samples share their prefix, and the only padding rounds the whole up to a `multiple`.
+
+    A sample that is longer than `switch` shares nothing with one that is not.
+    A prefix's last token opens each of its samples, so that a sample's positions predict exactly its completion.
     """
     ids, positions, scored, spans = [], [], [], []
     size = 0
-    for (prompt_ids, _), group in groupby(rows, lambda row: (row.prompt_ids, len(row) > (switch or 0))):
-        prompt, shared_start, shared = np.array(prompt_ids), size, len(prompt_ids) - 1
+    for (prefix, _), group in groupby(samples, lambda sample: (sample.prefix, len(sample) > (switch or 0))):
+        prompt, shared_start, shared = np.array(prefix.token_ids), size, prefix.length - 1
         if shared:
             ids.append(prompt[:-1])
             positions.append(np.arange(shared))
             spans.append(Span(size, shared, 0, 0))
             size += shared
-        for row in group:
-            own = np.arange(len(row.token_ids))
-            ids += [prompt[-1:], row.token_ids.numpy()[:-1]]
+        for sample in group:
+            own = np.arange(sample.length)
+            ids += [prompt[-1:], sample.token_ids[:-1]]
             positions.append(own + shared)
-            scored.append(own[row.loss_mask.numpy()] + size)
+            scored.append(own[sample.loss_mask] + size)
             spans.append(Span(size, len(own), shared_start, shared))
             size += len(own)
     if spare := -size % multiple:
@@ -103,24 +96,19 @@ def pack(rows: Sequence[Tokens], device: torch.device, multiple: int = 1, switch
         positions.append(np.zeros(spare, dtype=np.int64))
         spans.append(Span(size, spare, 0, 0))
 
-    def joined(parts: list[np.ndarray]) -> Tensor:
-        return to_device(torch.from_numpy(np.concatenate(parts)), device)
-
-    segments = Segments(spans, device)
-    return Pass(joined(ids)[None], joined(positions)[None], segments, joined(scored), _targets(rows, device))
+    inputs = joined(ids, device)[None], joined(positions, device)[None], Segments(spans, device)
+    return ModelInputs(*inputs, joined(scored, device), _targets(samples, device))
 
 
-def pad(rows: Sequence[Tokens], device: torch.device) -> Pass:
-    """One row per line, padded on the right: no causal layer of any kind can see the padding."""
-    width = max(map(len, rows))
-    input_ids = torch.zeros(len(rows), width, dtype=torch.long)
-    scored = []
-    for line, row in enumerate(rows):
-        input_ids[line, : len(row)] = torch.cat([torch.tensor(row.prompt_ids), row.token_ids[:-1]])
-        scored.append(row.loss_mask.nonzero()[:, 0] + line * width + len(row.prompt_ids) - 1)
-    return Pass(to_device(input_ids, device), None, None, to_device(torch.cat(scored), device), _targets(rows, device))
+def pad(samples: Sequence[Sample], device: torch.device) -> ModelInputs:
+    """One sample per line, padded on the right: no causal layer of any kind can see the padding."""
+    width = max(map(len, samples))
+    input_ids, scored = np.zeros((len(samples), width), np.int64), []
+    for line, sample in enumerate(samples):
+        input_ids[line, : len(sample)] = np.concatenate([sample.prefix.token_ids, sample.token_ids[:-1]])
+        scored.append(sample.loss_mask.nonzero()[0] + line * width + sample.prefix.length - 1)
+    return ModelInputs(joined([input_ids], device), None, None, joined(scored, device), _targets(samples, device))
 
 
-def _targets(rows: Sequence[Tokens], device: torch.device) -> Tensor:
-    token_ids, loss_mask = torch.cat([row.token_ids for row in rows]), torch.cat([row.loss_mask for row in rows])
-    return to_device(token_ids[loss_mask], device)
+def _targets(samples: Sequence[Sample], device: torch.device) -> Tensor:
+    return joined([sample.token_ids[sample.loss_mask] for sample in samples], device)

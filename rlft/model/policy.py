@@ -1,8 +1,9 @@
-"""A language model as the trainer sees it: rows of tokens in, log-probs or gradients out."""
+"""A language model as the trainer sees it: samples in, log-probs or gradients out."""
 
 import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from itertools import chain
 from typing import Any, TypeVar
@@ -12,17 +13,19 @@ from torch import Tensor, nn
 from torch.nn.attention import sdpa_kernel
 
 from rlft.arguments.optimization import PerformanceArguments
+from rlft.data.sample import Prefix, Sample
 from rlft.errors import UserError
 from rlft.loss import Head, LossOutput, score_tokens
-from rlft.model.attention import PACKABLE, PACKED_ATTENTION, SDPA_KERNELS
+from rlft.model.attention import PACKED_ATTENTION, SDPA_KERNELS
+from rlft.model.families import family_of
 from rlft.model.head import find_output_layer
-from rlft.model.layers import FUSABLE, checkpointed_layers, rope_switch
+from rlft.model.layers import checkpointed_layers, rope_switch
 from rlft.model.linear import Maker, product_maker, project
 from rlft.model.longrope import LongRope
 from rlft.model.lora import TRAINED, causal_lm, lora_layers
 from rlft.model.memory import ActivationCost
 from rlft.model.overrides import Override, overridden
-from rlft.model.packing import Pass, Tokens, pack, pad
+from rlft.model.packing import ModelInputs, pack, pad
 
 logger = logging.getLogger(__name__)
 
@@ -40,15 +43,15 @@ class Policy:
         self.lm = causal_lm(model)
         self._sums: Mapping[Tensor, Tensor] = {}
         # cuBLAS takes milliseconds to plan each of LoRA's thin products for a new length, so lengths should repeat.
-        self.pass_multiple = 256 if device.type == "cuda" and adapter and any(lora_layers(self.lm)) else 1
+        self.length_multiple = 256 if device.type == "cuda" and adapter and any(lora_layers(self.lm)) else 1
         self.rope_switch = rope_switch(self.lm.config)
         self._rope = LongRope(self.rope_switch) if self.rope_switch else None
         self.output_layer = find_output_layer(self.lm, device)
         self.dtype: torch.dtype = self.output_layer.linear.weight.dtype
-        family = self.lm.config.model_type if type(self.lm).__module__.startswith("transformers.models.") else None
+        self.family = family_of(self.lm)
         self.choose_path(
-            packed=performance.padding_free and family in PACKABLE,
-            fused=performance.use_liger_kernel and device.type == "cuda" and family in FUSABLE,
+            packed=performance.padding_free and self.family.packs,
+            fused=performance.use_liger_kernel and device.type == "cuda" and self.family.fuses,
         )
         rounding = 2e-3 if self.dtype == torch.float32 else 0.25
         if self._gap_to_stock_forward() < rounding:
@@ -80,23 +83,27 @@ class Policy:
         if fused:
             from rlft.model.fused import FusedLayers  # Triton is only installed on Linux
 
-            fused_layers = FusedLayers(self.lm, makers, self._sum_of)
+            fused_layers = FusedLayers(self.lm, self.family, makers, self._sum_of)
             self._fast.extend(fused_layers.overrides(packed, self.device))
             lean = fused_layers.has_lean_mlps
         self.cost = ActivationCost.of(self.lm.config, self.dtype, fused, lean)
 
-    def read(self, rows: Sequence[Tokens], reader: Reader[T]) -> T:
-        """What `reader` makes of the unmasked completion tokens, without gradients."""
-        with torch.no_grad(), self._in_pass():
-            return self._forward(rows, reader)
+    def narrow_to(self, student: "Policy") -> None:
+        """A larger model of a family often has more padding samples, which no token uses."""
+        self.output_layer = replace(self.output_layer, vocabulary=student.output_layer.vocabulary)
 
-    def score(self, rows: Sequence[Tokens], temperature: float) -> tuple[Tensor, Tensor]:
+    def read(self, samples: Sequence[Sample], reader: Reader[T]) -> T:
+        """What `reader` makes of the unmasked completion tokens, without gradients."""
+        with torch.no_grad(), self._overriding():
+            return self._forward(samples, reader)
+
+    def score(self, samples: Sequence[Sample], temperature: float) -> tuple[Tensor, Tensor]:
         """Log-prob and entropy of every unmasked completion token, [N] each."""
-        return self.read(rows, partial(score_tokens, temperature=temperature))
+        return self.read(samples, partial(score_tokens, temperature=temperature))
 
     def learn(
         self,
-        rows: Sequence[Tokens],
+        samples: Sequence[Sample],
         loss: Reader[LossOutput],
         loss_scale: float = 1.0,
         checkpointing: bool = False,
@@ -110,8 +117,8 @@ class Policy:
             return (outputs[0].loss,)
 
         # Recomputed layers run during the backward pass.
-        with self._in_pass(checkpointing), overridden([(self, "_sums", sums or {})]):
-            (self._forward(rows, read)[0] * loss_scale).backward()
+        with self._overriding(checkpointing), overridden([(self, "_sums", sums or {})]):
+            (self._forward(samples, read)[0] * loss_scale).backward()
         # Even a spent graph holds memory, such as a half-precision copy of the adapter.
         return outputs[0]._replace(loss=outputs[0].loss.detach())
 
@@ -119,20 +126,24 @@ class Policy:
         return self._sums.get(weight)
 
     @contextmanager
-    def _in_pass(self, checkpointing: bool = False) -> Iterator[None]:
+    def _overriding(self, checkpointing: bool = False) -> Iterator[None]:
         recomputed = checkpointed_layers(self.lm) if checkpointing else ()  # lazy, so it wraps the fast layers
         with overridden(chain(self._adapters, self._fast, recomputed)), sdpa_kernel(SDPA_KERNELS):
             yield
 
-    def _lay_out(self, rows: Sequence[Tokens]) -> Pass:
-        return pack(rows, self.device, self.pass_multiple, self.rope_switch) if self.packed else pad(rows, self.device)
+    def _lay_out(self, samples: Sequence[Sample]) -> ModelInputs:
+        return (
+            pack(samples, self.device, self.length_multiple, self.rope_switch)
+            if self.packed
+            else pad(samples, self.device)
+        )
 
-    def _forward(self, rows: Sequence[Tokens], read: Reader[T]) -> T:
+    def _forward(self, samples: Sequence[Sample], read: Reader[T]) -> T:
         """Run the model's own forward with `read` in place of its head.
 
         `read` runs inside that forward and gives its output, so FSDP's hooks on the model cover the head too.
         """
-        batch = self._rope.lay_out(rows, self._lay_out) if self._rope else self._lay_out(rows)
+        batch = self._rope.lay_out(samples, self._lay_out) if self._rope else self._lay_out(samples)
         extra = {"position_ids": batch.position_ids, "segments": batch.segments} if self.packed else {}
         results = []
 
@@ -149,19 +160,17 @@ class Policy:
 
     @torch.no_grad()
     def _gap_to_stock_forward(self) -> float:
-        """Score uneven rows together, two of which share a prompt, and compare with each one's own logits."""
+        """Score uneven samples together, two of which share a prompt, and compare with each one's own logits."""
         ids = torch.randint(self.output_layer.vocabulary, (48,), generator=torch.Generator().manual_seed(0))
         cuts = [(ids[:9], ids[9:21]), (ids[:9], ids[21:28]), (ids[28:33], ids[33:])]
-        rows = [
-            Tokens(tuple(prompt.tolist()), reply, torch.ones(len(reply), dtype=torch.bool)) for prompt, reply in cuts
-        ]
+        samples = [Sample.of(Prefix.of(prompt.tolist()), reply.tolist()) for prompt, reply in cuts]
         expected = []
         with overridden(self._adapters), sdpa_kernel(SDPA_KERNELS):
             for prompt, reply in cuts:
                 logits = self.lm(input_ids=torch.cat([prompt, reply])[None].to(self.device), use_cache=False).logits
                 logprobs = logits[0, len(prompt) - 1 : -1].float().log_softmax(-1)
                 expected.append(logprobs.gather(1, reply[:, None].to(self.device))[:, 0])
-        return (self.score(rows, 1.0)[0] - torch.cat(expected)).abs().mean().item()
+        return (self.score(samples, 1.0)[0] - torch.cat(expected)).abs().mean().item()
 
 
 def _linear(maker: Maker, inputs: Tensor) -> Tensor:

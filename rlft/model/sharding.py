@@ -28,7 +28,7 @@ def shard(model: nn.Module, layout: Layout, device: torch.device) -> None:
 
     The embedding and the head stay in the root, whose hooks then cover the fused loss.
     """
-    lm, mesh = causal_lm(model), init_device_mesh(device.type, (dist.get_world_size(),))
+    lm, mesh = causal_lm(model), init_device_mesh(device.type, (dist.get_world_size(),), mesh_dim_names=("data",))
     offload = CPUOffloadPolicy(pin_memory=device.type == "cuda") if layout.offload else OffloadPolicy()
     for unit in [*reversed(decoder_layers(lm)), lm]:  # inner units first
         weights = [parameter for parameter in unit.parameters() if not isinstance(parameter, DTensor)]

@@ -14,13 +14,14 @@ from rlft.arguments.model import ModelArguments
 from rlft.backends.transformers.teacher import teacher_source
 from rlft.console import as_text
 from rlft.data import Prompt
+from rlft.data.episode import Episode
+from rlft.data.sample import Sample
 from rlft.errors import UserError
 from rlft.model.loading import choose_dtype, load_config
 from rlft.model.lora import make_trainable
 from rlft.model.memory import GIB, LOSS_WORKSPACE, ActivationCost, cache_values, free_bytes, optimizer_bytes
 from rlft.model.sharding import gathered_bytes
 from rlft.pipelines.prepare import Prepared
-from rlft.rewards import Sample
 from rlft.rewards.answers import AnswerChecker, gold_answers
 from rlft.rewards.answers.reasoning import ending_of, left_open
 from rlft.rewards.shown import TAIL_TOKENS
@@ -120,14 +121,15 @@ def _golds(prompts: list[Prompt]) -> Iterator[str]:
         )
 
 
-def _sample(job: Prepared, prompt: Prompt, text: str) -> Sample:
-    """As in training: it ends any reasoning that the template opens, and is a trajectory if the run has turns."""
+def _episode(job: Prepared, prompt: Prompt, text: str) -> Episode:
+    """As training would make it: reasoning that the template opens is ended."""
     if ending := ending_of(left_open(job.tokenizer.decode(list(prompt.token_ids[-TAIL_TOKENS:])))):
         text = f"Let me see.{ending} {text.removeprefix(_THOUGHT)}"
     ids = job.tokenizer.encode(text, add_special_tokens=False)
-    if job.turns:
-        return Sample(prompt, ids, text, "stop", [{"role": "assistant", "content": text}], [ids])
-    return Sample(prompt, ids, text, "stop")
+    episode = Episode(samples=[Sample.of(prompt.prefix, ids)], prompt=prompt, text=text)
+    if job.args.turns.enabled:
+        episode.replies, episode.reply_ids = [{"role": "assistant", "content": text}], [ids]
+    return episode
 
 
 def _made_up_replies(prompt: Prompt) -> dict[str, str]:
@@ -144,9 +146,9 @@ def _made_up_replies(prompt: Prompt) -> dict[str, str]:
 
 def _rewards(job: Prepared) -> Iterator[str]:
     trials = [(p, *reply) for p in _spread(job.prompts, _TRIED_ROWS) for reply in _made_up_replies(p).items()]
-    samples = [_sample(job, prompt, text) for prompt, _, text in trials]
+    samples = [_episode(job, prompt, text) for prompt, _, text in trials]
     start = time.monotonic()
-    scores = job.rewards.score(samples, 0, job.schedule.total_steps)
+    scores = job.rewards.score(samples, 0, job.course.schedule.total_steps)
     yield f"{len(samples)} made-up replies to real rows, scored in {time.monotonic() - start:.2f} s:"
     table = [
         ["row", "reply", *job.rewards.names],
@@ -179,7 +181,7 @@ def _rows_without_signal(prompts: list[Prompt], scores: Sequence[float | None]) 
 
 
 def _plan(job: Prepared) -> Iterator[str]:
-    args, batch, schedule = job.args, job.args.batch, job.schedule
+    args, batch, schedule = job.args, job.args.batch, job.course.schedule
     group = args.grpo.num_generations
     yield (
         f"A step trains on {batch.step_rows / group:g} prompt(s) x {group} = {batch.step_rows} completions: "
@@ -205,7 +207,7 @@ def _memory(job: Prepared, model: PreTrainedModel, lengths: list[int]) -> Iterat
     trained = sum(p.numel() for p in model.parameters() if p.requires_grad)
     weights = (total - quantised) * dtype.itemsize + quantised * args.model.quant_bits / 8
     is_full = args.tuner.tuner_type == "full"
-    longest = job.turns.max_length if job.turns else max(lengths) + args.sampling.max_completion_length
+    longest = (job.max_prompt_length if args.turns.enabled else max(lengths)) + args.sampling.max_completion_length
     cost = ActivationCost.of(job.config, dtype, fused=job.device.type == "cuda")
     state = {
         f"{total:,} weights in {str(dtype).removeprefix('torch.')}": weights,

@@ -6,7 +6,7 @@ import math
 import sys
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager, nullcontext, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import IO, Any
@@ -17,28 +17,24 @@ from tqdm import tqdm
 from rlft.arguments.infer import InferArguments
 from rlft.console import as_text, log_to_terminal
 from rlft.data import Prompt, PromptSet, load_prompts
+from rlft.data.episode import Episode, groups_of
 from rlft.data.layouts import BadRow, read_chat
 from rlft.data.template import Template
 from rlft.engines.embedded import EmbeddedEngine
 from rlft.errors import UserError
 from rlft.model.loading import find_device, load_config, load_model, load_tokenizer
 from rlft.pipelines.held_out import folder_of, past_of, replayed
-from rlft.pipelines.prepare import open_turns
-from rlft.pipelines.prompting import context_length, room_for_prompt, sampling_of
+from rlft.pipelines.prompting import context_length, harness_of, room_for_prompt, sampling_of
 from rlft.rewards import Rewards
 from rlft.run.saved import MANIFEST, read_json
-from rlft.run.stopwatch import Stopwatch
 from rlft.runtime.mesh import Mesh
-from rlft.trainer.evaluation import PROMPTS_PER_DRAW, draw_held_out
-from rlft.trainer.groups import Group, group_metrics
-from rlft.trainer.sampler import Sampler
-from rlft.turns.conversation import Trajectory
-from rlft.turns.harness import Turns
+from rlft.trainer.collector import PROMPTS_PER_ROLLOUT, Collector
+from rlft.trainer.metrics import episode_metrics, scores_of, totals_of
 from rlft.turns.toolbox import with_tools
 
 logger = logging.getLogger(__name__)
 
-_REPLIES_PER_DRAW = 256
+_REPLIES_PER_ROLLOUT = 256
 _PER_REPLY = ("completions/mean_length", "completions/clipped_ratio", "num_turns", "tools/call_frequency")
 
 
@@ -51,23 +47,26 @@ def run(args: InferArguments) -> dict[str, float] | None:
     with closing(Rewards(args, tokenizer, find_device(), place.get("steps_per_epoch"))) as rewards:
         if not args.is_chat:
             return _score_dataset(args, tokenizer, rewards, limit, place)
-        with _sampler(args, tokenizer, rewards) as sampler, suppress(KeyboardInterrupt):
-            _chat(sampler, Template(args.data, tokenizer), limit, args.sampling.seed)
+        template = Template(args.data, tokenizer)
+        with _collector(args, template, limit, rewards) as collector, suppress(KeyboardInterrupt):
+            _chat(collector, template, limit, args.sampling.seed)
     return None
 
 
 @contextmanager
-def _sampler(
-    args: InferArguments, tokenizer: Any, rewards: Rewards, turns: Turns | None = None, total_steps: int = 1
-) -> Iterator[Sampler]:
+def _collector(
+    args: InferArguments, template: Template, limit: int, rewards: Rewards, total_steps: int = 1
+) -> Iterator[Collector]:
     """The trainer's own, on one device."""
-    mesh, sampling = Mesh(find_device()), sampling_of(args.sampling, args.model, tokenizer)
-    with closing(EmbeddedEngine(load_model(args.model, mesh.device), tokenizer)) as engine:
-        parts = engine, sampling, tokenizer, rewards, mesh, Stopwatch(), total_steps
-        yield Sampler(*parts, nullcontext, nullcontext, samples_alone=False, turns=turns)
+    tokenizer, mesh = template.tokenizer, Mesh(find_device())
+    with closing(harness_of(args, template, limit)) as harness:
+        engine = EmbeddedEngine(load_model(args.model, mesh.device), tokenizer, mesh)
+        sampling = sampling_of(args.sampling, args.model, tokenizer)
+        with closing(engine), closing(Collector(engine, harness, sampling, rewards, total_steps)) as collector:
+            yield collector
 
 
-def _chat(sampler: Sampler, template: Template, limit: int, seed: int) -> None:
+def _chat(collector: Collector, template: Template, limit: int, seed: int) -> None:
     history: list[dict[str, Any]] = []
     for number, line in enumerate(_typed_lines()):
         if line == "clear":
@@ -81,11 +80,12 @@ def _chat(sampler: Sampler, template: Template, limit: int, seed: int) -> None:
         if len(token_ids) > limit:
             logger.warning("The chat has %d tokens, and %d fit. Type clear to start again.", len(token_ids), limit)
             continue
-        draw = sampler.draw([Prompt(token_ids, chat.messages, {}, "chat")], 1, f"{seed}/chat", number, 0)
-        print(as_text(draw.texts[0]), flush=True)
-        if draw.completions[0].finish_reason == "length":
+        prompt = Prompt(token_ids, chat.messages, {}, "chat")
+        [episode] = collector.finish(collector.start([prompt], 1, f"{seed}/chat", number, 0))
+        print(as_text(episode.text), flush=True)
+        if episode.finish_reason == "length":
             logger.warning("The reply was cut at --max_new_tokens.")
-        history = [*chat.messages, {"role": "assistant", "content": draw.texts[0]}]
+        history = [*chat.messages, {"role": "assistant", "content": episode.text}]
 
 
 def _typed_lines() -> Iterator[str]:
@@ -107,19 +107,19 @@ def _score_dataset(
     rewards.check(prompts)
     step = place.get("step", 0)
     # In half precision a reply depends a little on its batch.
-    replies = args.max_batch_size or (PROMPTS_PER_DRAW * size if args.load_data_args else _REPLIES_PER_DRAW)
-    tally = _Tally(args, rewards.names)
+    replies = args.max_batch_size or (PROMPTS_PER_ROLLOUT * size if args.load_data_args else _REPLIES_PER_ROLLOUT)
+    tally = _Tally(args, rewards)
     with ExitStack() as stack:
-        turns = stack.enter_context(open_turns(args, prompts, limit))
-        sampler = stack.enter_context(_sampler(args, tokenizer, rewards, turns, place.get("total_steps", step or 1)))
+        total_steps = place.get("total_steps", step or 1)
+        collector = stack.enter_context(_collector(args, prompts.template, limit, rewards, total_steps))
         results = stack.enter_context(_create(args.result_path)) if args.result_path else None
         progress = stack.enter_context(tqdm(total=len(prompts), unit=" prompts", disable=None))
-        for _, groups in draw_held_out(sampler, prompts, size, args.sampling.seed, step, max(1, replies // size)):
-            for group in groups:
+        for rollout in collector.held_out(prompts, size, args.sampling.seed, step, max(1, replies // size)):
+            for group in groups_of(rollout.episodes):
                 tally.add(group)
                 if results or not rewards.names:  # without rewards or a file, the replies are the result
                     _write(results or sys.stdout, group, rewards.names)
-            progress.update(len(groups))
+                progress.update()
     summary = {"prompts": len(prompts)} | tally.means()
     width = max(map(len, summary))
     lines = [f"{name:<{width}}  {value:.6g}" for name, value in summary.items()]
@@ -152,19 +152,16 @@ def _create(name: str) -> IO[str]:
         raise UserError(f"Cannot create --result_path {name}: {error.strerror}.") from None
 
 
-def _write(file: IO[str], group: Group, reward_names: list[str]) -> None:
-    for completion, text, verdict in zip(group.completions, group.texts, group.verdicts, strict=True):
+def _write(file: IO[str], group: list[Episode], reward_names: list[str]) -> None:
+    for episode in group:
         record = {
-            "source": group.prompt.source,
-            "messages": group.prompt.messages,
-            "response": text,
-            "reference": group.prompt.reference,
-            "rewards": dict(zip(reward_names, verdict["scores"], strict=True)),
-            "finish_reason": completion.finish_reason,
+            "source": episode.prompt.source,
+            "messages": [*episode.prompt.messages, *(episode.replies or ())[:-1]],
+            "response": episode.text,
+            "reference": episode.prompt.reference,
+            "rewards": dict(zip(reward_names, episode.scores, strict=True)),
+            "finish_reason": episode.finish_reason,
         }
-        if isinstance(completion, Trajectory):
-            *turns, last = completion.replies
-            record |= {"messages": [*completion.prompt_messages, *turns], "response": last["content"]}
         print(json.dumps(record, ensure_ascii=file.isatty(), default=str), file=file)
     file.flush()
 
@@ -177,8 +174,13 @@ def pass_at(k: int, passed: int, samples: int) -> float:
 class _Tally:
     """Means over the dataset, in flat memory. A reply without a score stays out of them."""
 
-    def __init__(self, args: InferArguments, reward_names: list[str]) -> None:
-        self._names, self._threshold, size = reward_names, args.pass_threshold, args.sampling.num_samples
+    def __init__(self, args: InferArguments, rewards: Rewards) -> None:
+        self._rewards, self._names, self._threshold, size = (
+            rewards,
+            rewards.names,
+            args.pass_threshold,
+            args.sampling.num_samples,
+        )
         self._ks = sorted({size, *(2**power for power in range(size.bit_length()))})
         self._sums: dict[str, float] = {}
         self._counts: Counter[str] = Counter()
@@ -188,16 +190,16 @@ class _Tally:
             self._sums[name] = self._sums.get(name, 0) + sum(known)
             self._counts[name] += len(known)
 
-    def add(self, group: Group) -> None:
-        metrics = group_metrics([group], self._names)
+    def add(self, group: list[Episode]) -> None:
+        metrics = episode_metrics(group, self._rewards)
         for name in _PER_REPLY:  # groups are of one size
             self._record(name, metrics.get(name, math.nan))
         if not self._names:
             return
-        self._record("reward", *group.totals.tolist())
-        for name, scores in zip(self._names, group.scores.T.tolist(), strict=True):
+        self._record("reward", *totals_of(group, self._rewards).tolist())
+        for name, scores in zip(self._names, scores_of(group).T.tolist(), strict=True):
             self._record(f"rewards/{name}/mean", *scores)
-        firsts = [score for score in group.scores[:, 0].tolist() if not math.isnan(score)]
+        firsts = [score for score in scores_of(group)[:, 0].tolist() if not math.isnan(score)]
         for k in (k for k in self._ks if k <= len(firsts)):
             self._record(f"pass@{k}", pass_at(k, sum(score >= self._threshold for score in firsts), len(firsts)))
 

@@ -2,10 +2,9 @@
 
 import logging
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import torch
 from transformers import PreTrainedConfig, PreTrainedTokenizerBase
@@ -22,14 +21,15 @@ from rlft.data.teaching import Replies, load_taught_prompts
 from rlft.errors import UserError
 from rlft.model.loading import find_device, load_config, load_tokenizer, stop_token_ids
 from rlft.pipelines.held_out import check_unrecorded, past_of
-from rlft.pipelines.prompting import context_length, room_for_prompt
+from rlft.pipelines.prompting import context_length, harness_of, room_for_prompt
 from rlft.plugins import load_plugins
 from rlft.rewards import Rewards
+from rlft.run.checkpoint import Course
 from rlft.run.dashboards import check_dashboards
 from rlft.run.sameness import check_source, prompts_digest
-from rlft.run.saved import Saved, read_json
-from rlft.run.schedule import Schedule
-from rlft.turns.harness import Turns
+from rlft.run.saved import read_json
+from rlft.run.schedule import OnlineSchedule
+from rlft.turns.harness import Harness
 from rlft.turns.toolbox import with_tools
 
 logger = logging.getLogger(__name__)
@@ -45,11 +45,9 @@ class Prepared:
     prompts: PromptSet
     held_out: PromptSet | None
     rewards: Rewards
-    schedule: Schedule
-    digest: str  # of the prompts, in their order
-    source: Saved | None  # the checkpoint to resume from
+    course: Course
     has_teacher: bool
-    turns: Turns | None
+    harness: Harness
 
 
 @contextmanager
@@ -66,17 +64,17 @@ def prepare(args: RLHFArguments) -> Iterator[Prepared]:
     source = args.resume_source()
     past = past_of(args.data, args.model, tokenizer, source)
     prompts, held_out, has_teacher = _load_data(args, tokenizer, limit, past)
-    schedule = Schedule(args, len(prompts))
+    schedule = OnlineSchedule(args, len(prompts))
     _check_vocabulary(prompts, config)
     digest = prompts_digest(prompts, args.data, args.batch.prompts_per_rollout)
     if source:
         check_source(source, schedule, digest)
         check_unrecorded(args.data, source, past, digest)
     rewards = Rewards(args, tokenizer, device, schedule.steps_per_epoch)
-    with closing(rewards), open_turns(args, prompts, limit) as turns:
+    with closing(rewards), closing(harness_of(args, prompts.template, limit)) as harness:
         for part in filter(None, (prompts, held_out)):
             rewards.check(part)
-        parts = limit, prompts, held_out, rewards, schedule, digest, source, has_teacher, turns
+        parts = limit, prompts, held_out, rewards, Course(digest, prompts.split, schedule, source), has_teacher, harness
         yield Prepared(args, device, config, tokenizer, *parts)
 
 
@@ -128,14 +126,6 @@ def _load_data(
     elif is_gkd and named.teacher_model == args.model.model and named.teacher_adapters == args.model.adapters:
         logger.warning("The student starts out as its teacher, and no row has a teacher_prompt to set them apart.")
     return prompts, held_out, args.asks_for_teacher or prompts.has_teacher_prompts
-
-
-def open_turns(args: Any, prompts: PromptSet, max_prompt_length: int) -> AbstractContextManager[Turns | None]:
-    """`args` is the job of `rlhf` or of `infer`."""
-    if not args.turns.enabled:
-        return nullcontext()
-    stops = stop_token_ids(args.model, prompts.template.tokenizer)
-    return closing(Turns.of(args, prompts.template, stops, max_prompt_length + args.sampling.max_completion_length))
 
 
 def _check_vocabulary(prompts: PromptSet, config: PreTrainedConfig) -> None:

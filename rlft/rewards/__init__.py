@@ -1,7 +1,6 @@
 """Rewards: the built-in ones, users' own, and how they are run."""
 
 from rlft.rewards.orm import ORM, AsyncORM, orms
-from rlft.rewards.sample import Sample
 from rlft.rewards.scoring import Rewards
 
-__all__ = ["ORM", "AsyncORM", "Rewards", "Sample", "orms"]
+__all__ = ["ORM", "AsyncORM", "Rewards", "orms"]

@@ -8,12 +8,12 @@ from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
+from rlft.data.episode import Episode
 from rlft.data.layouts import is_conversational
 from rlft.log_names import column_name, metric_name
 from rlft.plugins import find_named, load_plugins
 from rlft.rewards.builtin import BUILT_IN
 from rlft.rewards.orm import ORM, orms
-from rlft.rewards.sample import Sample
 from rlft.rewards.shown import row_of, with_system
 from rlft.runtime.workers import Failed
 
@@ -53,7 +53,7 @@ class Signature:
 
 @dataclass(frozen=True)
 class Batch:
-    samples: list[Sample]
+    episodes: list[Episode]
     openings: list[str]  # text that the template wrote at the start of each reply, such as <think>
     columns: tuple[str, ...]  # of all datasets; a row that lacks one gives None
     state: SimpleNamespace  # the part of transformers' TrainerState that a run has
@@ -110,7 +110,7 @@ class Caller:
         result, signature = Result(), self._signature
         values = _arguments(replace(batch, system="") if self._is_ours else batch, signature.swift_style, result)
         if self._is_ours:
-            values.update(solution=[s.prompt.reference for s in batch.samples], report=result.troubles.__setitem__)
+            values.update(solution=[e.prompt.reference for e in batch.episodes], report=result.troubles.__setitem__)
         first = [values.pop("completions")] if signature.swift_style else []
         if signature.accepted is not None:
             values = {name: value for name, value in values.items() if name in signature.accepted}
@@ -119,7 +119,7 @@ class Caller:
             if self._loop is None or self._loop.is_running():  # running: an earlier call is stuck on it
                 self._loop = asyncio.new_event_loop()
             returned = self._loop.run_until_complete(returned)
-        result.scores = _checked(returned, len(batch.samples))
+        result.scores = _checked(returned, len(batch.episodes))
         return result
 
     def close(self) -> None:
@@ -150,28 +150,28 @@ def _construct(target: type, options: SimpleNamespace) -> Any:
 
 
 def _arguments(batch: Batch, swift_style: bool, result: Result) -> dict[str, Any]:
-    samples = batch.samples
-    texts = [opening * swift_style + sample.text for opening, sample in zip(batch.openings, samples, strict=True)]
-    prompts: list[Any] = [_prompt(sample, batch.system * swift_style) for sample in samples]
-    replies: list[Any] = [_replies(sample, text) for sample, text in zip(samples, texts, strict=True)]
-    rows = [row_of(sample.prompt) for sample in samples]
+    episodes = batch.episodes
+    texts = [opening * swift_style + episode.text for opening, episode in zip(batch.openings, episodes, strict=True)]
+    prompts: list[Any] = [_prompt(episode, batch.system * swift_style) for episode in episodes]
+    replies: list[Any] = [_replies(episode, text) for episode, text in zip(episodes, texts, strict=True)]
+    rows = [row_of(episode.prompt) for episode in episodes]
     columns = dict.fromkeys([*batch.columns, *(name for row in rows for name in row)])
     cells: dict[str, list] = {name: [row.get(name) for row in rows] for name in columns}
     cells |= {
         "messages": [prompt + reply for prompt, reply in zip(prompts, replies, strict=True)],
-        "response_token_ids": list(map(_response_ids, samples)),
-        "finish_reason": [sample.finish_reason for sample in samples],
-        "is_truncated": [sample.finish_reason == "length" for sample in samples],
-        "prompt_id": cells.get("prompt_id") or _prompt_ids(samples, swift_style),
-        "request_id": [sample.request_id for sample in samples],
-        "rollout_infos": [dict(sample.infos) for sample in samples],
+        "response_token_ids": list(map(_response_ids, episodes)),
+        "finish_reason": [episode.finish_reason for episode in episodes],
+        "is_truncated": [episode.finish_reason == "length" for episode in episodes],
+        "prompt_id": cells.get("prompt_id") or _prompt_ids(episodes, swift_style),
+        "request_id": [episode.request_id for episode in episodes],
+        "rollout_infos": [dict(episode.infos) for episode in episodes],
     }
-    for i, sample in enumerate(samples):
-        if prompts[i] and not is_conversational(sample.prompt.columns):
+    for i, episode in enumerate(episodes):
+        if prompts[i] and not is_conversational(episode.prompt.columns):
             prompts[i] = ChatText.of(prompts[i][-1]["content"], prompts[i])
             replies[i] = ChatText.of(texts[i], replies[i])
     trajectories = {
-        s.request_id: [{name: cells[name][i] for name in cells}] for i, s in enumerate(samples) if s.replies
+        e.request_id: [{name: cells[name][i] for name in cells}] for i, e in enumerate(episodes) if e.replies
     }
     return {
         **{name.lower(): values for name, values in cells.items()},  # a spreadsheet's Answer is also `answer`
@@ -179,33 +179,33 @@ def _arguments(batch: Batch, swift_style: bool, result: Result) -> dict[str, Any
         **({"trajectory_inputs": trajectories} if trajectories else {}),
         "prompts": prompts,
         "completions": texts if swift_style else replies,
-        "completion_ids": [list(sample.token_ids) for sample in samples],
+        "completion_ids": [list(episode.token_ids) for episode in episodes],
         "trainer_state": batch.state,
         "log_metric": lambda name, value: result.metrics.append((metric_name(str(name)), float(value))),
         "log_extra": lambda name, values: result.extras.update({column_name(str(name)): list(map(_loggable, values))}),
     }
 
 
-def _prompt(sample: Sample, system: str) -> list[dict]:
+def _prompt(episode: Episode, system: str) -> list[dict]:
     """A trajectory's messages stay as its scheduler left them."""
-    return with_system([dict(message) for message in sample.prompt.messages], "" if sample.replies else system)
+    return with_system([dict(message) for message in episode.prompt.messages], "" if episode.replies else system)
 
 
-def _response_ids(sample: Sample) -> list:
+def _response_ids(episode: Episode) -> list:
     """Flat for one reply, and one list per reply for a trajectory."""
-    replies = sample.scheduled_ids or sample.reply_ids or [sample.token_ids]
-    return [list(ids) for ids in replies] if sample.replies else list(sample.token_ids)
+    replies = episode.scheduled_ids or episode.reply_ids or [episode.token_ids]
+    return [list(ids) for ids in replies] if episode.replies else list(episode.token_ids)
 
 
-def _prompt_ids(samples: list[Sample], swift_style: bool) -> list[str]:
+def _prompt_ids(episodes: list[Episode], swift_style: bool) -> list[str]:
     if not swift_style:
-        return [sample.prompt.source for sample in samples]
+        return [episode.prompt.source for episode in episodes]
     numbers: dict[str, int] = {}
-    return [f"prompt_{numbers.setdefault(sample.prompt.source, len(numbers))}" for sample in samples]
+    return [f"prompt_{numbers.setdefault(episode.prompt.source, len(numbers))}" for episode in episodes]
 
 
-def _replies(sample: Sample, text: str) -> list[dict]:
-    *earlier, last = sample.replies or [{"role": "assistant"}]
+def _replies(episode: Episode, text: str) -> list[dict]:
+    *earlier, last = episode.replies or [{"role": "assistant"}]
     return [*map(dict, earlier), last | {"content": text}]
 
 

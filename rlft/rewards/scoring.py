@@ -17,6 +17,7 @@ from typing import Any
 from rlft.arguments.fields import options_of
 from rlft.arguments.parsing import value_of
 from rlft.arguments.values import did_you_mean
+from rlft.data.episode import Episode
 from rlft.data.layouts import REFERENCE_COLUMNS
 from rlft.data.prompts import PromptSet
 from rlft.errors import RunError, UserError
@@ -26,7 +27,6 @@ from rlft.rewards.builtin import BUILT_IN, Accuracy, GymReward
 from rlft.rewards.calling import PROVIDED, Batch, Caller, Result, Signature, constructor_parameters
 from rlft.rewards.judge import Judge
 from rlft.rewards.orm import orms
-from rlft.rewards.sample import Sample
 from rlft.rewards.shown import TAIL_TOKENS, default_system, opening
 from rlft.runtime.workers import Failed, InProcess, Stuck, Worker, in_background
 
@@ -103,16 +103,16 @@ class _Reward:
 
     def _locate(self, runner: Worker | InProcess, batch: Batch, failure: Failed) -> str:
         """A reward takes a whole batch, so the row at fault is found by trying the groups one by one."""
-        groups = _split(batch, len(batch.samples))
+        groups = _split(batch, len(batch.episodes))
         if failure.index is not None or len(groups) == 1:
-            return batch.samples[failure.index or 0].prompt.source
+            return batch.episodes[failure.index or 0].prompt.source
         deadline = time.monotonic() + max(self._seconds, _PATIENCE_SECONDS)  # a new worker takes time to start
         for group in itertools.takewhile(lambda _: time.monotonic() < deadline, groups):
             try:
                 runner.call(group, self._seconds)
             except Failed:
-                return group.samples[0].prompt.source
-        return f"the batch of {len(groups)} rows that begins with {batch.samples[0].prompt.source}"
+                return group.episodes[0].prompt.source
+        return f"the batch of {len(groups)} rows that begins with {batch.episodes[0].prompt.source}"
 
     def close(self) -> None:
         for runner in self._runners:
@@ -120,11 +120,11 @@ class _Reward:
 
 
 def _split(batch: Batch, most_parts: int) -> list[Batch]:
-    samples = batch.samples
-    starts = [i for i in range(len(samples)) if i == 0 or samples[i].prompt.source != samples[i - 1].prompt.source]
+    episodes = batch.episodes
+    starts = [i for i in range(len(episodes)) if i == 0 or episodes[i].prompt.source != episodes[i - 1].prompt.source]
     parts = min(most_parts, len(starts))
-    cuts = [*(starts[part * len(starts) // parts] for part in range(parts)), len(samples)]
-    return [replace(batch, samples=samples[a:b], openings=batch.openings[a:b]) for a, b in itertools.pairwise(cuts)]
+    cuts = [*(starts[part * len(starts) // parts] for part in range(parts)), len(episodes)]
+    return [replace(batch, episodes=episodes[a:b], openings=batch.openings[a:b]) for a, b in itertools.pairwise(cuts)]
 
 
 def _flat_options(args: Any, tokenizer: Any) -> SimpleNamespace:
@@ -154,7 +154,7 @@ class Rewards:
         self._troubles: Counter[tuple[str, str]] = Counter()
         self._rewards: list[_Reward] = []
         self.metrics: dict[str, float] = {}  # from the last `score`: what rewards gave to log_metric, and failures
-        self.extras: list[dict[str, Any]] = []  # per sample of the last `score`: what rewards gave to log_extra
+        self.extras: list[dict[str, Any]] = []  # per episode of the last `score`: what rewards gave to log_extra
         load_plugins(reward.external_plugins)
         options = self._options = _flat_options(args, tokenizer)
         refuse_registered([*options.dataset, *options.val_dataset])
@@ -183,12 +183,14 @@ class Rewards:
         for reward in self._rewards:
             reward.check(prompts)
 
-    def score(self, samples: Sequence[Sample], step: int, max_steps: int) -> list[list[float | None]]:
-        """For each sample, one value per reward. None means that the reward gave it no score."""
-        self.metrics, self.extras = {}, [{} for _ in samples]
-        if not samples or not self._rewards:
-            return [[] for _ in samples]
-        batch = Batch(list(samples), self._openings(samples), self._columns, self._state(step, max_steps), self._system)
+    def score(self, episodes: Sequence[Episode], step: int, max_steps: int) -> list[list[float | None]]:
+        """For each episode, one value per reward. None means that the reward gave it no score."""
+        self.metrics, self.extras = {}, [{} for _ in episodes]
+        if not episodes or not self._rewards:
+            return [[] for _ in episodes]
+        batch = Batch(
+            list(episodes), self._openings(episodes), self._columns, self._state(step, max_steps), self._system
+        )
         futures = {r: in_background(r.score, batch) for r in self._rewards if not r.needs_main_thread}
         results = {r: r.score(batch) for r in self._rewards if r.needs_main_thread}
         while len(results) < len(self._rewards):
@@ -212,19 +214,19 @@ class Rewards:
             is_local_process_zero=os.environ.get("LOCAL_RANK", "0") == "0",
         )
 
-    def _openings(self, samples: Sequence[Sample]) -> list[str]:
-        tails = list(map(self._before_reply, samples))
+    def _openings(self, episodes: Sequence[Episode]) -> list[str]:
+        tails = list(map(self._before_reply, episodes))
         decode = self._tokenizer.decode
         found = {tail: left_open(decode(list(tail))) or opening(self._tokenizer, tail) for tail in set(tails)}
         return [found[tail] for tail in tails]
 
-    def _before_reply(self, sample: Sample) -> tuple[int, ...]:
+    def _before_reply(self, episode: Episode) -> tuple[int, ...]:
         """The last tokens before the last reply. One that was sampled in parts is taken to open as the first did."""
-        last = sample.reply_ids[-1] if sample.reply_ids else sample.token_ids
-        earlier = sample.token_ids[: len(sample.token_ids) - len(last)]
-        if earlier and len(sample.text) > len(self._tokenizer.decode(last)):
+        last = episode.reply_ids[-1] if episode.reply_ids else episode.token_ids
+        earlier = episode.token_ids[: len(episode.token_ids) - len(last)]
+        if earlier and len(episode.text) > len(self._tokenizer.decode(last)):
             earlier = []
-        return (*sample.prompt.token_ids[-TAIL_TOKENS:], *earlier[-TAIL_TOKENS:])[-TAIL_TOKENS:]
+        return (*episode.prompt.token_ids[-TAIL_TOKENS:], *earlier[-TAIL_TOKENS:])[-TAIL_TOKENS:]
 
     def _collect(self, name: str, parts: list[tuple[Batch, Result]]) -> list[float | None]:
         scores: list[float | None] = []
@@ -233,13 +235,13 @@ class Rewards:
             for metric, value in result.metrics:
                 logged[metric].append(value)
             for column, values in result.extras.items():
-                for extras, value in zip(self.extras[len(scores) :], values[: len(part.samples)], strict=False):
+                for extras, value in zip(self.extras[len(scores) :], values[: len(part.episodes)], strict=False):
                     extras[column] = value
             for trouble, indices in result.troubles.items():
                 failures += len(indices)
                 self.metrics[f"rewards/{name}/failures"] = failures
                 if indices:
-                    self._warn(name, trouble, len(indices), part.samples[indices[0]].prompt.source)
+                    self._warn(name, trouble, len(indices), part.episodes[indices[0]].prompt.source)
             scores += result.scores
         self.metrics |= {metric: statistics.fmean(values) for metric, values in logged.items()}
         return scores

@@ -2,25 +2,17 @@
 
 import logging
 from collections import deque
-from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
 from typing import Any, Protocol
 
 from safetensors import SafetensorError
-from torch import Tensor, nn
-from transformers import PreTrainedTokenizerBase
 
-from rlft.arguments.offline import OfflineArguments
-from rlft.arguments.rlhf import RLHFArguments
-from rlft.backends.transformers.reference import Reference
+from rlft.data.sample import Sample
 from rlft.data.split import Split
 from rlft.errors import RunError, UserError
-from rlft.model.lora import causal_lm
-from rlft.model.sharding import local, sharded_like
-from rlft.model.tensor_files import Named, TensorReader, model_tensors, write_model, write_tensors
-from rlft.model.weights import whole
+from rlft.model.tensor_files import Named, TensorReader, write_tensors
 from rlft.run import folder as run_folder
 from rlft.run import outcome
 from rlft.run.checksums import damaged, listed
@@ -32,15 +24,14 @@ from rlft.runtime.mesh import Mesh
 logger = logging.getLogger(__name__)
 
 
-class Restorable(Protocol):
-    """The part of `Optimizer` that a checkpoint needs."""
+class Saveable(Protocol):
+    """A back end's model and optimizer. Its tensors are gathered whole, so all ranks must run through them."""
 
-    mesh: Mesh
-
-    def state(self) -> dict[str, Any]: ...
-    def load_state(self, state: dict[str, Any]) -> None: ...
-    def tensors(self) -> Iterator[tuple[str, Tensor, Tensor]]: ...
-    def copy_masters_to_model(self) -> None: ...
+    def counters(self) -> dict[str, Any]: ...
+    def model_tensors(self) -> Named: ...
+    def state_tensors(self) -> Named: ...
+    def write_model(self, folder: Path, tensors: Named) -> None: ...
+    def load(self, counters: dict[str, Any], reader: TensorReader) -> None: ...
 
 
 @dataclass(frozen=True)
@@ -50,6 +41,7 @@ class Course:
     digest: str  # of the training rows, in their order
     split: Split
     schedule: Schedule
+    source: Saved | None  # the checkpoint to resume from
 
 
 @dataclass
@@ -57,28 +49,30 @@ class Checkpoints:
     """All ranks call each method together. The first one writes, and each reads its own slices."""
 
     folder: Path
-    args: RLHFArguments | OfflineArguments
     course: Course
-    model: nn.Module
-    tokenizer: PreTrainedTokenizerBase
-    optimizer: Restorable
-    reference: Reference | None = None
+    state: Saveable
+    mesh: Mesh
     has_failed: bool = False  # the last save
+
+    @property
+    def args(self) -> Any:
+        return self.course.schedule.args
 
     def path(self, step: int) -> Path:
         return self.folder / f"checkpoint-{step}"
 
     def save(self, progress: Progress, resumable: bool) -> None:
         """Write what this step's checkpoint still lacks. The weights must be those of `progress`."""
-        mesh, path = self.optimizer.mesh, self.path(progress.step)
+        mesh, path = self.mesh, self.path(progress.step)
         has_model, has_state = mesh.on_main(lambda: (path.exists(), (path / STATE).exists()))
-        model = None if has_model else model_tensors(self.model)
-        state = None if has_state or not resumable else self._state_tensors()
+        model = None if has_model else self.state.model_tensors()
+        state = None if has_state or not resumable else self.state.state_tensors()
+        samples = progress.gathered(mesh) if state else []
 
         def write() -> None:
             try:
                 if mesh.is_main:
-                    self._write(progress, model, state)
+                    self._write(progress, samples, model, state)
                     self._tidy(progress)
             except Exception as error:  # each library reports a full disk in its own way
                 raise RunError(f"Cannot save {path}: {error}. The earlier checkpoints are unharmed.") from error
@@ -90,24 +84,21 @@ class Checkpoints:
         self.has_failed = False
 
     def restore(self, source: Saved) -> Progress:
-        mesh = self.optimizer.mesh
+        mesh = self.mesh
 
         def read() -> Progress:
             try:
-                progress, reader = Progress.read(source.path / STATE), TensorReader(source.path / STATE, "tensors")
-                self.optimizer.load_state(progress.optimizer)
-                for name, parameter, values in self._slots():
-                    reader.read_into(values, name, parameter)
+                progress = Progress.read(source.path / STATE)
+                self.state.load(progress.optimizer, TensorReader(source.path / STATE, "tensors"))
             except (OSError, SafetensorError, ValueError, LookupError, TypeError) as error:
                 raise UserError(
                     f"Cannot resume from {source.path}, which is damaged or of another model: {error}"
                 ) from error
-            self.optimizer.copy_masters_to_model()
             return progress
 
         with mesh.patient():
             mesh.together(lambda: _check_tensors(source, mesh))
-            return mesh.together(read)
+            return mesh.together(read).shared_out(mesh)
 
     def start_from(self, progress: Progress) -> None:
         """Clear away what an earlier attempt left after this point."""
@@ -122,42 +113,27 @@ class Checkpoints:
             except OSError as error:
                 raise RunError(f"Cannot write to {self.folder}: {error}") from error
 
-        self.optimizer.mesh.on_main(rewind)
+        self.mesh.on_main(rewind)
 
-    def _slots(self) -> Iterator[tuple[str, Tensor, Tensor]]:
-        """Each state tensor's name, the weight that it is sharded like, and this rank's values."""
-        names = {parameter: name for name, parameter in causal_lm(self.model).named_parameters()}
-        for kind, parameter, values in self.optimizer.tensors():
-            yield f"{kind}/{names[parameter]}", parameter, values
-        for own, parameter in self.reference.followers if self.reference else ():  # a fixed one is simply loaded again
-            yield f"reference/{names[parameter]}", parameter, local(own)
-
-    def _state_tensors(self) -> Named:
-        return ((name, whole(sharded_like(parameter, values))) for name, parameter, values in self._slots())
-
-    def _write(self, progress: Progress, model: Named | None, state: Named | None) -> None:
+    def _write(self, progress: Progress, samples: list[Sample], model: Named | None, state: Named | None) -> None:
         path = self.path(progress.step)
         for name in run_folder.LOGS:
             if (self.folder / name).exists():
                 run_folder.flush(self.folder / name)
         if model is not None:
             with run_folder.published(path, run_folder.draft_of(path)) as draft:
-                self._write_model(draft, model)
-                self.tokenizer.save_pretrained(draft)
+                self.state.write_model(draft, model)
                 run_folder.write_args(draft, self.args)
                 run_folder.write_json(draft / HELD_OUT, self.course.split.as_json())
                 if state is not None:
                     (draft / STATE).mkdir()
-                    _write_state(draft / STATE, progress, state)
+                    _write_state(draft / STATE, progress, samples, state)
                 facts = {"step": progress.step, "batch": self.args.step_shape, "prompts": self.course.digest}
                 facts |= {name: getattr(self.course.schedule, name) for name in ("total_steps", "steps_per_epoch")}
                 run_folder.write_manifest(draft, format_version=FORMAT_VERSION, **facts)
         elif state is not None:  # a run with --save_only_model stops at a step that it has just saved
             with run_folder.published(path / STATE, run_folder.draft_of(path)) as draft:
-                _write_state(draft, progress, state)
-
-    def _write_model(self, folder: Path, tensors: Named) -> None:
-        write_model(folder, self.model, tensors, self.tokenizer)
+                _write_state(draft, progress, samples, state)
 
     def _tidy(self, progress: Progress) -> None:
         compared = outcome.comparable(progress.evaluations, self.course.split.since)
@@ -181,7 +157,7 @@ def _check_tensors(source: Saved, mesh: Mesh) -> None:
         )
 
 
-def _write_state(folder: Path, progress: Progress, tensors: Named) -> None:
+def _write_state(folder: Path, progress: Progress, samples: list[Sample], tensors: Named) -> None:
     write_tensors(folder, "tensors", tensors)
-    progress.write(folder)
+    progress.write(folder, samples)
     run_folder.write_manifest(folder)

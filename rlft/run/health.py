@@ -3,13 +3,9 @@
 import logging
 import math
 from collections import Counter
-from collections.abc import Callable, Sequence
-
-import torch
-from torch import Tensor
+from collections.abc import Callable
 
 from rlft.errors import RunError
-from rlft.trainer.rows import Row
 
 logger = logging.getLogger(__name__)
 
@@ -62,26 +58,3 @@ class Health:
     def _persists(self, name: str, bad: bool) -> bool:
         self._streaks[name] = self._streaks[name] + 1 if bad else 0
         return self._streaks[name] >= PATIENCE
-
-
-def check_engine(rows: Sequence[Row], logprobs: dict[Row, Tensor], limit: float) -> dict[str, float]:
-    """Compare the sampler's log-probs with the trainer's for the same weights."""
-    pairs = [
-        (own, row.rollout_logprobs)
-        for row in rows
-        if (own := logprobs.get(row) if row.old_logprobs is None else row.old_logprobs) is not None
-        and row.rollout_logprobs is not None
-        and row.loss_tokens
-    ]
-    if not pairs:
-        return {}
-    trainers, engines = map(torch.cat, zip(*pairs, strict=True))
-    gap = (trainers - engines).abs().nanmean().item()
-    if gap > limit:
-        raise RunError(
-            f"The engine's log-probs differ from the trainer's by {gap:.2f} on average; rounding stays under 0.1. "
-            "The engine most likely holds other weights (another model, adapter, quantisation or trainer) "
-            "or reads the prompt differently; with --async_generate, the learning rate may be too high. "
-            "This step was not applied. If the gap is expected, raise --max_logprob_gap."
-        )
-    return {"rollout/logprob_gap": gap}

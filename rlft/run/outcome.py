@@ -4,8 +4,8 @@ import math
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from rlft.run.evaluation import Evaluation
 from rlft.run.saved import checkpoints_in
-from rlft.trainer.evaluation import Evaluation
 
 
 def comparable(evaluations: Sequence[Evaluation], since: int) -> list[Evaluation]:

@@ -20,7 +20,6 @@ from tqdm.contrib.logging import logging_redirect_tqdm
 from rlft.model.overrides import overridden
 from rlft.run.dashboards import Dashboard, open_dashboards
 from rlft.run.folder import describe
-from rlft.run.health import Health
 from rlft.run.schedule import Schedule
 
 logger = logging.getLogger(__name__)
@@ -32,7 +31,6 @@ class Reporter:
 
     def __init__(self, folder: Path, schedule: Schedule, is_main: bool) -> None:
         self.folder, self.schedule, self.is_main = folder, schedule, is_main
-        self.health = Health()
         self._noted: dict[str, list[float]] = defaultdict(list)
         self._step_times: deque[float] = deque(maxlen=2)  # overlapping rollouts make slow and quick steps alternate
         self._dashboards: list[Dashboard] = []
@@ -72,7 +70,6 @@ class Reporter:
             self._closing.close()
 
     def note(self, metrics: dict[str, float]) -> None:
-        self.health.observe(metrics)
         for name, value in metrics.items():
             if not math.isnan(value):
                 self._noted[name].append(value)

@@ -12,7 +12,7 @@ from rlft.data import PromptSet
 from rlft.data.examples import Examples
 from rlft.errors import UserError
 from rlft.run.saved import Saved
-from rlft.run.schedule import Schedule, _shuffled
+from rlft.run.schedule import Schedule, prompt_order
 from rlft.runtime.mesh import Mesh
 
 logger = logging.getLogger(__name__)
@@ -23,7 +23,7 @@ _NOT_LEARNED = (*BATCH, *PATHS, "dataset", "val_dataset", "max_steps", "num_trai
 
 def prompts_digest(prompts: PromptSet, data: DataArguments, batch_size: int) -> str:
     """Of their number, the first batch and an even sample."""
-    order = _shuffled(len(prompts), data.data_seed, 0) if data.dataset_shuffle else range(len(prompts))
+    order = prompt_order(len(prompts), data.dataset_shuffle, data.data_seed, 0)
     indices = [*order[:batch_size], *_even_sample(len(prompts))]
     return _digest_of([len(prompts), *(list(prompts[index].token_ids) for index in indices)])
 

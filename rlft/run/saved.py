@@ -9,7 +9,7 @@ from typing import Any
 from rlft.errors import UserError
 from rlft.run.checksums import MANIFEST, damaged, listed
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 ARGS, HELD_OUT, STATE, PROGRESS = "args.json", "held_out.json", "state", "progress.json"
 
 

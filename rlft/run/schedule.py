@@ -1,36 +1,32 @@
-"""How long a run is, which prompts it takes in turn, and what falls due at each step."""
+"""How long a run is, which rows it takes in turn, and what falls due at each step."""
 
 import math
+from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from functools import lru_cache
+from typing import Any
 
 import numpy as np
+import torch
 
-from rlft.arguments.rlhf import RLHFArguments
 from rlft.errors import UserError
 
 
 @dataclass(frozen=True)
-class Schedule:
-    args: RLHFArguments
-    prompt_count: int
-
-    def __post_init__(self) -> None:
-        if self.prompt_count < (needed := self.args.batch.prompts_per_rollout):
-            raise UserError(
-                f"One batch needs {needed} prompts, and the dataset has {self.prompt_count} to train on. "
-                f"Lower the batch size, or repeat the rows with --dataset 'NAME#{needed}'."
-            )
+class Schedule(ABC):
+    args: Any  # a training job
+    row_count: int
 
     @property
-    def prompts_per_epoch(self) -> int:
-        """A short last batch is dropped."""
-        return self.prompt_count - self.prompt_count % self.args.batch.prompts_per_rollout
+    @abstractmethod
+    def steps_per_epoch(self) -> float: ...
 
-    @property
-    def steps_per_epoch(self) -> float:
-        grpo = self.args.grpo
-        return self.prompts_per_epoch * grpo.num_generations * grpo.num_iterations / self.args.batch.step_rows
+    @abstractmethod
+    def episodes_in(self, steps_done: int) -> int: ...
+
+    @abstractmethod
+    def rows_at(self, position: int) -> list[int]:
+        """The rows that are drawn together, `position` rows into the run."""
 
     @property
     def total_steps(self) -> int:
@@ -43,14 +39,6 @@ class Schedule:
     def warmup_steps(self) -> int:
         optimization = self.args.optimization
         return optimization.warmup_steps or math.ceil(optimization.warmup_ratio * self.total_steps)
-
-    def prompt_indices(self, position: int) -> list[int]:
-        """The batch that starts `position` prompts into the run."""
-        epoch, start = divmod(position, self.prompts_per_epoch)
-        stop, data = start + self.args.batch.prompts_per_rollout, self.args.data
-        if not data.dataset_shuffle:
-            return list(range(start, stop))
-        return _shuffled(self.prompt_count, data.data_seed, epoch)[start:stop].tolist()
 
     def learning_rate(self, steps_done: int) -> float:
         """The rates of transformers' schedulers of the same names, except that `constant` warms up if asked to."""
@@ -80,6 +68,61 @@ class Schedule:
         return strategy == "steps" and interval is not None and step % interval == 0
 
 
+@dataclass(frozen=True)
+class OnlineSchedule(Schedule):
+    """For a run that samples. An epoch's short last rollout is dropped."""
+
+    def __post_init__(self) -> None:
+        if self.row_count < (needed := self.args.batch.prompts_per_rollout):
+            raise UserError(
+                f"One batch needs {needed} prompts, and the dataset has {self.row_count} to train on. "
+                f"Lower the batch size, or repeat the rows with --dataset 'NAME#{needed}'."
+            )
+
+    @property
+    def rows_per_epoch(self) -> int:
+        return self.row_count - self.row_count % self.args.batch.prompts_per_rollout
+
+    @property
+    def steps_per_epoch(self) -> float:
+        grpo = self.args.grpo
+        return self.rows_per_epoch * grpo.num_generations * grpo.num_iterations / self.args.batch.step_rows
+
+    def episodes_in(self, steps_done: int) -> int:
+        return self.args.batch.step_rows
+
+    def rows_at(self, position: int) -> list[int]:
+        epoch, start = divmod(position, self.rows_per_epoch)
+        order = prompt_order(self.row_count, self.args.data.dataset_shuffle, self.args.data.data_seed, epoch)
+        return order[start : start + self.args.batch.prompts_per_rollout].tolist()
+
+
+@dataclass(frozen=True)
+class OfflineSchedule(Schedule):
+    """For a run on written replies. It takes the rows as transformers' Trainer does, with a short last step."""
+
+    @property
+    def steps_per_epoch(self) -> int:
+        return math.ceil(self.row_count / self.args.step_rows)
+
+    def position_at(self, steps_done: int) -> int:
+        epoch, steps = divmod(steps_done, self.steps_per_epoch)
+        return epoch * self.row_count + steps * self.args.step_rows
+
+    def episodes_in(self, steps_done: int) -> int:
+        return self.position_at(steps_done + 1) - self.position_at(steps_done)
+
+    def rows_at(self, position: int) -> list[int]:
+        epoch, start = divmod(position, self.row_count)
+        order = _row_order(self.row_count, self.args.data.dataset_shuffle, self.args.data.data_seed + epoch)
+        return order[start : start + self.args.step_rows].tolist()
+
+
 @lru_cache(maxsize=1)
-def _shuffled(count: int, seed: int, epoch: int) -> np.ndarray:
-    return np.random.default_rng([seed, epoch]).permutation(count)
+def prompt_order(count: int, shuffle: bool, seed: int, epoch: int) -> np.ndarray:
+    return np.random.default_rng([seed, epoch]).permutation(count) if shuffle else np.arange(count)
+
+
+@lru_cache(maxsize=1)
+def _row_order(count: int, shuffle: bool, seed: int) -> torch.Tensor:
+    return torch.randperm(count, generator=torch.Generator().manual_seed(seed)) if shuffle else torch.arange(count)

@@ -23,7 +23,7 @@ logger = logging.getLogger(__name__)
 @contextmanager
 def saved_on_stop(checkpoints: Checkpoints, progress: Callable[[], Progress]) -> Iterator[None]:
     """Errors and signals reach all ranks at one point, before a step changes the weights. That step is taken again."""
-    with checkpoints.optimizer.mesh.signals.handled():
+    with checkpoints.mesh.signals.handled():
         try:
             yield
         except CollectiveError:

@@ -19,4 +19,6 @@ class Stopwatch:
     def take(self) -> dict[str, float]:
         """The times since the last call, as metrics."""
         seconds, self._seconds = self._seconds, defaultdict(float)
-        return {f"time/{phase}": seconds[phase] for phase in ("sync", "rollout", "reward", "score", "update")}
+        return {
+            f"time/{phase}": seconds[phase] for phase in ("sync", "rollout", "reward", "score", "update") if seconds
+        }

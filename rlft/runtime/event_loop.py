@@ -1,9 +1,9 @@
-"""Calls users' functions and coroutines under a time limit, from many threads at once."""
+"""An event loop on a thread of its own, for use from other threads."""
 
 import asyncio
 import inspect
-from collections.abc import Awaitable, Callable
-from concurrent.futures import wait
+from collections.abc import Awaitable, Callable, Iterable
+from concurrent.futures import Future, wait
 from typing import Any
 
 from rlft.runtime.workers import in_background
@@ -13,31 +13,46 @@ class TimedOut(Exception):
     """Not a TimeoutError, which the user's code may raise itself."""
 
 
-class Waiter:
-    """All coroutines share one event loop for the whole run, since their connections and locks belong to it."""
+class EventLoop:
+    """It lasts for a whole run, since the connections and locks of coroutines belong to their loop."""
 
     def __init__(self) -> None:
         self._loop = asyncio.new_event_loop()
         in_background(self._serve)
 
+    def start(self, awaitables: Iterable[Awaitable]) -> list[Future]:
+        """On return, each has run up to its first wait."""
+        *futures, last = [self._submit(each) for each in (*awaitables, asyncio.sleep(0))]
+        last.result()
+        return futures
+
     def call(self, function: Callable[[], Any], seconds: float) -> Any:
-        """A coroutine that is late is cancelled. A thread can only be left behind."""
+        """Call a user's function or coroutine. A late coroutine is cancelled. A thread can only be left behind."""
         future = in_background(function)
-        if not wait([future], seconds).done:
+        if wait([future], seconds).done and inspect.isawaitable(result := future.result()):
+            wait([future := self._submit(result)], seconds)
+        if not future.done():
+            future.cancel()
             raise TimedOut
-        if inspect.isawaitable(result := future.result()):
-            future = asyncio.run_coroutine_threadsafe(_without_exit(result), self._loop)
-            if not wait([future], seconds).done:
-                future.cancel()
-                raise TimedOut
         return future.result()
 
-    def close(self) -> None:
-        self._loop.call_soon_threadsafe(self._loop.stop)
+    def close(self, seconds: float = 0) -> None:
+        """Cancel what still runs, and give it this long to clean up."""
+        cancelled = self._submit(_cancel_others())
+        cancelled.add_done_callback(lambda _: self._loop.call_soon_threadsafe(self._loop.stop))
+        wait([cancelled], seconds)
+
+    def _submit(self, awaitable: Awaitable) -> Future:
+        return asyncio.run_coroutine_threadsafe(_without_exit(awaitable), self._loop)
 
     def _serve(self) -> None:
         self._loop.run_forever()
         self._loop.close()
+
+
+async def _cancel_others() -> None:
+    others = asyncio.all_tasks() - {asyncio.current_task()}
+    await asyncio.gather(*(task for task in others if task and task.cancel()), return_exceptions=True)
 
 
 async def _without_exit(awaitable: Awaitable) -> Any:

@@ -1,28 +1,32 @@
 """The processes of a run, and what they exchange. With one process every exchange is the identity."""
 
 import itertools
+import json
 import os
 import traceback
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
-from dataclasses import dataclass, field
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from dataclasses import dataclass, field, replace
 from datetime import timedelta
-from functools import cache
+from functools import cache, partial
 from threading import Timer
 from typing import Any, TypeVar
 
+import numpy as np
+import safetensors.numpy
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from rlft.arguments.distributed import Layout
 from rlft.arguments.world import world_size
-from rlft.engines.ranks import gather_json
-from rlft.errors import CollectiveError, RunError, UserError
+from rlft.errors import CollectiveError, RunError, ServerLost, UserError
 from rlft.runtime.signals import Interrupted, Signals
 from rlft.runtime.watchdog import say, watchdog
 
 T = TypeVar("T")
+# The errors that all ranks raise together. Of several, the first kind wins: a lost server alone may come back.
+_SHARED = (UserError, RunError, ServerLost)
 _JOINS = itertools.count()
 QUIET_SECONDS = 60  # that a failed rank waits for the others before it tells why
 NO_LIMIT = timedelta(days=20)  # about the most milliseconds that fit in 32 bits
@@ -30,7 +34,7 @@ NO_LIMIT = timedelta(days=20)  # about the most milliseconds that fit in 32 bits
 
 @dataclass(frozen=True)
 class Mesh:
-    device: torch.device
+    device: torch.device = torch.device("cpu")
     layout: Layout = Layout()
     rank: int = 0
     size: int = 1
@@ -68,6 +72,18 @@ class Mesh:
     def is_main(self) -> bool:
         return self.rank == 0
 
+    def split(self, **sizes: int) -> dict[str, "Mesh"]:
+        """Lay the ranks out along named axes, the last of which joins neighbours. Returns this rank's line along each.
+
+        One size may be -1. A line exchanges data like a whole mesh, on the CPU.
+        """
+        grid, lines = np.arange(self.size).reshape(tuple(sizes.values())), {}
+        for axis, name in enumerate(sizes):
+            every_line = np.moveaxis(grid, axis, -1).reshape(-1, size := grid.shape[axis]).tolist()
+            host = dist.new_subgroups_by_enumeration(every_line, backend="gloo")[0] if size > 1 else None
+            lines[name] = replace(self, rank=host.rank() if host else 0, size=size, host=host)
+        return lines
+
     def share(self, items: Sequence[T]) -> Sequence[T]:
         """This rank's part of `items`. The parts, in rank order, make up the whole."""
         return items[len(items) * self.rank // self.size : len(items) * (self.rank + 1) // self.size]
@@ -83,8 +99,34 @@ class Mesh:
         """Every rank's JSON-able items, joined in rank order."""
         if self.size == 1:
             return items
+        text = _as_tensor(json.dumps(items, default=str).encode())
+        sizes = self.sum(torch.zeros(self.size, dtype=torch.long).index_fill_(0, torch.tensor(self.rank), len(text)))
+        texts = [text.new_empty(int(sizes.max())) for _ in sizes]
         with _reaching_the_others():
-            return [item for part in gather_json(items, self.host) for item in part]
+            dist.all_gather(texts, torch.nn.functional.pad(text, (0, len(texts[0]) - len(text))), group=self.host)
+        return [item for text, size in zip(texts, sizes, strict=True) for item in json.loads(_as_bytes(text[:size]))]
+
+    def gather_on_main(self, items: list[Any]) -> list[Any]:
+        """As `gather`, but the other ranks get nothing."""
+        if self.size == 1:
+            return items
+        parts = self._all_to_all([json.dumps(items, default=str).encode(), *[b"[]"] * (self.size - 1)])
+        return [item for part in parts for item in json.loads(part)]
+
+    def exchange(self, outgoing: Sequence[dict[str, np.ndarray]]) -> dict[str, np.ndarray]:
+        """Send each rank its own arrays. Returns all that this rank was sent, by their names."""
+        if self.size == 1:
+            return outgoing[0]
+        parts = self._all_to_all([safetensors.numpy.save(arrays) for arrays in outgoing])
+        return {name: array for part in parts for name, array in safetensors.numpy.load(part).items()}
+
+    def _all_to_all(self, outgoing: list[bytes]) -> list[bytes]:
+        sent, sizes = torch.tensor(list(map(len, outgoing))), torch.empty(self.size, dtype=torch.long)
+        with _reaching_the_others():
+            dist.all_to_all_single(sizes, sent, group=self.host)
+            data = torch.empty(int(sizes.sum()), dtype=torch.uint8)
+            dist.all_to_all_single(data, _as_tensor(b"".join(outgoing)), sizes.tolist(), sent.tolist(), self.host)
+        return list(map(_as_bytes, data.split(sizes.tolist())))
 
     def together(self, work: Callable[[], T], alone: bool = False, stoppable: bool = True) -> T:
         """Call `work` on every rank. An error or a signal on one is raised on all, so that they can save together.
@@ -123,10 +165,10 @@ class Mesh:
             traceback.print_exc()
             failure = RunError(f"{type(error).__name__}: {error}")
         reports = self._reports(failure)
-        if failure:
+        if failure and not isinstance(failure, ServerLost):
             raise failure
-        for is_mistake, message in (report for report, _ in reports if report):
-            raise (UserError if is_mistake else RunError)(message)
+        for kind, message in sorted(report for report, _ in reports if report):
+            raise _SHARED[kind](message)
         if stoppable and (number := max(number for _, number in reports)):
             raise Interrupted(number)
         return result
@@ -137,9 +179,17 @@ class Mesh:
         if failure:
             telling.start()
         try:
-            return self.gather([(failure and (isinstance(failure, UserError), str(failure)), self.signals.received)])
+            kind = max((place for place, kind in enumerate(_SHARED) if isinstance(failure, kind)), default=None)
+            return self.gather([(failure and (kind, str(failure)), self.signals.received)])
         finally:
             telling.cancel()
+
+    @contextmanager
+    def entered(self, context: AbstractContextManager[T]) -> Iterator[T]:
+        """Enter and leave `context` together."""
+        with ExitStack() as stack:
+            yield self.together(partial(stack.enter_context, context))
+            self.together(stack.close)
 
     def heed_signals(self) -> None:
         self.together(lambda: None)
@@ -147,6 +197,14 @@ class Mesh:
     def on_main(self, work: Callable[[], Any]) -> Any:
         """The first rank's JSON-able result, or its error, on every rank."""
         return self.gather(self.together(lambda: [work()] if self.is_main else [], stoppable=False))[0]
+
+
+def _as_tensor(data: bytes) -> Tensor:
+    return torch.frombuffer(bytearray(data), dtype=torch.uint8)
+
+
+def _as_bytes(tensor: Tensor) -> bytes:
+    return tensor.numpy().tobytes()
 
 
 def _start_group(device: torch.device, size: int, timeout: timedelta) -> None:

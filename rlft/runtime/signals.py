@@ -8,9 +8,8 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from typing import TypeVar
 
-from rlft.engines.engine import STOPPING
-
 T = TypeVar("T")
+STOPPING = threading.Event()  # set once a signal has asked the run to save and stop
 ECHO_SECONDS = 1  # a launcher may pass on a Ctrl-C that the terminal has already sent
 
 

@@ -42,6 +42,7 @@ def _stuck(seconds: float) -> Stuck:
 def in_background(function: Callable, *args: Any) -> Future:
     """Like an executor's `submit`, on a thread that the interpreter does not wait for at exit."""
     future: Future = Future()
+    future.set_running_or_notify_cancel()  # a thread cannot be cancelled
     torch = sys.modules.get("torch")  # slow to import, and only matters if it is in use
     gpu = torch.cuda.current_device() if torch and torch.cuda.is_initialized() else 0
 

@@ -1,42 +1,44 @@
-"""The gradient of one GKD step: the mean divergence from the teacher over the step's tokens."""
+"""GKD: the mean divergence from the teacher over the step's tokens."""
 
 from collections.abc import Sequence
-from dataclasses import replace
+from functools import partial
 
-import torch
-from torch import Tensor
+import numpy as np
 
 from rlft.arguments.rlhf import RLHFArguments
-from rlft.backends.transformers.teacher import Teacher
-from rlft.loss import Head, LossOutput
-from rlft.loss.fused import TokenLoss, fused_loss
-from rlft.model.packing import to_device
-from rlft.model.policy import Reader
-from rlft.trainer.rows import Row
-from rlft.trainer.update import Update
+from rlft.backends.backend import Backend, Loss, MicroBatch
+from rlft.data.episode import Episode
+from rlft.data.sample import Sample
+from rlft.loss import LossOutput, divergence_loss
+from rlft.model.packing import joined
+from rlft.trainer.method import Method, by_tokens
+from rlft.trainer.supervised import cross_entropy
 
 
-class Distillation(Update):
-    def __init__(self, args: RLHFArguments, teacher: Teacher) -> None:
-        super().__init__(args, teacher.with_student, teacher)
-        self.teacher = teacher
+class Distillation(Method):
+    def __init__(self, args: RLHFArguments, backend: Backend) -> None:
+        super().__init__(backend, args.sampling.temperature, args.grpo.max_logprob_gap)
+        self.beta, self.sft_alpha = args.objective.beta, args.distillation.sft_alpha
 
-    def _weigh(self, rows: Sequence[Row]) -> tuple[list[Row], float]:
-        weight = 1 / max(1, sum(row.loss_tokens for row in rows))
-        return [replace(row, weight=weight) for row in rows], 0.0
+    def weigh(self, episodes: Sequence[Episode]) -> tuple[dict[Sample, Sample], Loss]:
+        return by_tokens(episodes), Loss(partial(_loss, self.temperature, self.beta, self.sft_alpha), True)
 
-    def _loss_of(self, rows: list[Row], _entropy_weight: float) -> Reader[LossOutput]:
-        weight, alpha = rows[0].weight, self.args.distillation.sft_alpha
-        divergence = self.teacher.divergence_of(rows, weight)
-        is_written = torch.cat([torch.full((row.loss_tokens,), row.rollout_logprobs is None) for row in rows])
-        if not (alpha and is_written.any()):
-            return divergence
-        written = to_device(is_written.nonzero()[:, 0], self.mesh.device)
-        cross_entropy = TokenLoss(lambda _, scores: (-alpha * weight * scores.logprobs, {}))
+    def measure(self, episodes: Sequence[Episode]) -> dict[str, float]:
+        return mean_divergence(self.backend, episodes, self.temperature, self.beta)
 
-        def loss(hidden: Tensor, head: Head, targets: Tensor) -> LossOutput:
-            output = divergence(hidden, head, targets)
-            supervised = fused_loss(hidden[written], head, targets[written], 1.0, cross_entropy)
-            return output._replace(loss=output.loss + supervised.loss)
 
-        return loss
+def mean_divergence(backend: Backend, episodes: Sequence[Episode], temperature: float, beta: float) -> dict[str, float]:
+    outputs = backend.forward(list(by_tokens(episodes)), Loss(partial(_loss, temperature, beta, 0.0), True))
+    return {"divergence": outputs.metrics["loss"] if any(each.loss_tokens for each in episodes) else np.nan}
+
+
+def _loss(temperature: float, beta: float, sft_alpha: float, batch: MicroBatch) -> LossOutput:
+    assert batch.teacher
+    weight, (hidden, head) = batch.samples[0].weight, batch.states
+    output = divergence_loss(batch.states, batch.teacher, batch.targets, temperature, beta, weight)
+    is_written = np.concatenate([np.full(each.loss_tokens, each.rollout_logprobs is None) for each in batch.samples])
+    if not (sft_alpha and is_written.any()):
+        return output
+    written = joined(is_written.nonzero(), hidden.device)
+    supervised = cross_entropy(hidden[written], head, batch.targets[written], sft_alpha * weight)
+    return output._replace(loss=output.loss + supervised.loss)

@@ -1,102 +1,92 @@
-"""The loop of GRPO and GKD."""
+"""The loop of GRPO, GKD and SFT."""
 
-import logging
-from collections.abc import Sequence
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
-from time import perf_counter
+from typing import Protocol
 
-import torch
+from rlft.backends.backend import Backend
+from rlft.data.episode import Episode
+from rlft.run.evaluation import Evaluation
+from rlft.run.run import Run
+from rlft.trainer.method import Method
 
-from rlft.arguments.rlhf import RLHFArguments
-from rlft.backends.transformers.optimizer import Optimizer
-from rlft.backends.transformers.reference import Reference
-from rlft.data.prompt import Prompt
-from rlft.model.memory import GIB
-from rlft.run.checkpoint import Checkpoints
-from rlft.run.health import check_engine
-from rlft.run.outcome import forget_replies
-from rlft.run.progress import Progress
-from rlft.run.reporter import Reporter
-from rlft.run.saved import Saved
-from rlft.run.schedule import Schedule
-from rlft.run.stopping import saved_on_stop
-from rlft.trainer.evaluation import Evaluation, evaluate
-from rlft.trainer.experience import Experience
-from rlft.trainer.sampler import Sampler
-from rlft.trainer.update import Update
 
-logger = logging.getLogger(__name__)
+class EpisodeSource(Protocol):
+    """Where episodes come from. It never touches a model. All ranks get all episodes, and hold their own samples."""
+
+    position: int  # rows drawn so far
+    reuse: int  # how often each episode is trained on
+    has_held_out: bool
+
+    def draw(self, step: int) -> list[Episode]:
+        """The next episodes. Their rewards may still be on their way."""
+
+    def grade(self, episodes: list[Episode]) -> None:
+        """Give the episodes that were just drawn their rewards and advantages."""
+
+    def catch_up(self) -> None:
+        """The host's work that no gradient waits for."""
+
+    def publish(self, version: int) -> None:
+        """The weights have changed."""
+
+    def paused(self) -> AbstractContextManager[None]:
+        """Hold any sampling that would slow the back end."""
+
+    def held_out(self, step: int) -> tuple[list[Episode], Evaluation]: ...
 
 
 @dataclass
 class Trainer:
-    args: RLHFArguments
-    schedule: Schedule
-    sampler: Sampler
-    experience: Experience
-    update: Update
-    optimizer: Optimizer
-    reference: Reference | None
-    held_out: Sequence[Prompt] | None
-    reporter: Reporter
-    checkpoints: Checkpoints
-    step: int = 0  # optimizer steps done
-    evaluations: list[Evaluation] = field(default_factory=list)
+    run: Run
+    source: EpisodeSource
+    method: Method
+    backend: Backend
+    buffer: list[Episode] = field(default_factory=list)  # an episode that is trained on again is in it more than once
+
+    def __post_init__(self) -> None:
+        self.source.position, self.buffer = self.run.progress.position, list(self.run.progress.buffer)
+        self.source.publish(self.run.step)
 
     def train(self) -> None:
-        progress = self.progress()
-        with saved_on_stop(self.checkpoints, lambda: progress):
-            while True:
-                if not progress.is_evaluated:
-                    self.evaluate()
-                if self.schedule.saves(self.step):
-                    self.checkpoints.save(progress, resumable=not self.args.checkpoint.save_only_model)
-                if self.step >= self.schedule.total_steps:
-                    break
-                self.optimizer.mesh.heed_signals()
+        with self.run.saved_on_stop():
+            while self.run.goes_on(self.evaluate if self.source.has_held_out else None):
                 self.train_step()
-                progress = self.progress()
 
     def train_step(self) -> None:
-        started, stopwatch, grpo = perf_counter(), self.sampler.stopwatch, self.args.grpo
-        rows = self.experience.take(self.step)
-        with self.sampler.computing("update"):
-            gradient = self.update.compute_gradient(rows, meanwhile=self.experience.catch_up)
-        gap = check_engine(rows, gradient.logprobs, grpo.max_logprob_gap)
-        self.experience.remember_policy(gradient.logprobs)
+        run, source, method = self.run, self.source, self.method
+        learning_rate = run.start_step()
+        batch = self.take(run.schedule.episodes_in(run.step))
+        with self.computing("update"):
+            outputs = method.forward_backward(batch, meanwhile=source.catch_up)
+        with self.computing("score"):
+            method.remember_policy(self.buffer)
+        with self.computing("update"):
+            if run.health.allows_step(outputs.grad_norm):
+                self.backend.step(learning_rate, outputs.grad_norm)
+            method.follow_policy(run.step + 1)
+        source.publish(run.step + 1)
+        run.finish_step(outputs.metrics | {"grad_norm": outputs.grad_norm}, source.position, self.buffer)
 
-        learning_rate = self.schedule.learning_rate(self.step)
-        with self.sampler.computing("update"):
-            if self.reporter.health.allows_step(gradient.norm):
-                self.optimizer.step(learning_rate, gradient.norm)
-                self.sampler.stale = True
-        self.step += 1
-        if self.reference and grpo.sync_ref_model and self.step % grpo.ref_model_sync_steps == 0:
-            self.reference.move_toward_policy(grpo.ref_model_mixup_alpha)
+    def take(self, count: int) -> list[Episode]:
+        """Fill the buffer as far as needed, and take the next step's episodes out of it."""
+        while len(self.buffer) < count:
+            episodes = self.source.draw(self.run.step)
+            with self.computing("score"):  # while the rewards are computed
+                self.run.note(self.method.score(episodes))
+            self.source.grade(episodes)
+            self.buffer += episodes * self.source.reuse
+        batch, self.buffer = self.buffer[:count], self.buffer[count:]
+        return batch
 
-        metrics = gradient.metrics | gap | {"grad_norm": gradient.norm, "learning_rate": learning_rate}
-        if self.optimizer.mesh.device.type == "cuda":
-            metrics["memory(GiB)"] = torch.cuda.max_memory_allocated() / GIB
-        self.reporter.note(metrics | stopwatch.take() | {"step_time": perf_counter() - started})
-        self.reporter.finish_step(self.step)
+    def evaluate(self) -> Evaluation:
+        episodes, evaluation = self.source.held_out(self.run.step)
+        with self.computing("score"):
+            evaluation.metrics.update(self.method.measure(episodes))
+        return evaluation
 
-    def evaluate(self) -> None:
-        if self.held_out and self.schedule.evaluates(self.step):
-            self.experience.settle()
-            evaluation = evaluate(self.args, self.held_out, self.experience, self.step)
-            self.evaluations.append(evaluation)
-            forget_replies(self.evaluations, self.checkpoints.course.split.since)
-            self.reporter.log(self.step, evaluation.metrics)
-            headlines = "  ".join(f"held-out {name} {value:.4g}" for name, value in evaluation.headlines.items())
-            logger.info("step %d/%d  %s", self.step, self.schedule.total_steps, headlines)
-
-    def progress(self) -> Progress:
-        """The state between two steps. It shares `evaluations`, so one that finishes later is part of it."""
-        experience, states = self.experience, (self.optimizer.state(), self.reporter.state())
-        return Progress(self.step, experience.position, list(experience.queue), self.evaluations, *states)
-
-    def resume(self, source: Saved) -> None:
-        saved = self.checkpoints.restore(source)
-        self.step, self.evaluations = saved.step, saved.evaluations
-        self.experience.position, self.experience.queue = saved.position, saved.queue
-        self.reporter.load_state(saved.reporter, saved.step)
+    @contextmanager
+    def computing(self, phase: str) -> Iterator[None]:
+        with self.run.stopwatch.time(phase), self.source.paused():
+            yield

@@ -1,59 +1,28 @@
-"""A trajectory while it grows, as messages and as token ids, and the record that it leaves."""
+"""An episode of several turns while it grows, as messages and as token ids."""
 
 import json
 from collections.abc import Sequence
 from copy import deepcopy
 from dataclasses import dataclass, field, replace
-from statistics import fmean
 from typing import Any
 
+import numpy as np
+
+from rlft.data.episode import Episode
 from rlft.data.layouts import Chat, Message, read_chat
 from rlft.data.prompt import Prompt
+from rlft.data.sample import Sample
 from rlft.engines.engine import Completion
-from rlft.rewards.sample import Sample, new_request_id
 from rlft.runtime.workers import Failed
 from rlft.turns.seams import Seams
 
-TOOL_COUNTS = ("tool_calls", "tool_failures")
-
-
-@dataclass(frozen=True)
-class Trajectory(Completion):
-    """Everything after the prompt. A token that was not sampled is False in `loss_mask`, and its log-prob is 0."""
-
-    loss_mask: list[bool]
-    prompt_ids: Sequence[int]  # an environment may have replaced the dataset's prompt
-    prompt_messages: list[Message]
-    replies: list[Message]  # the messages after the prompt, up to the model's last
-    reply_ids: list[list[int]]  # the sampled ids, turn by turn
-    infos: dict[str, Any]
-    scheduled_ids: list[list[int]] = field(default_factory=list)  # of each reply, as a scheduler left them
-    request_id: str = field(default_factory=new_request_id, compare=False)
-
-    def as_sample(self, prompt: Prompt) -> Sample:
-        played = replace(prompt, token_ids=tuple(self.prompt_ids), messages=self.prompt_messages)
-        text = self.replies[-1]["content"]
-        turns = self.replies, self.reply_ids, self.infos, self.scheduled_ids, self.request_id
-        return Sample(played, self.token_ids, text, self.finish_reason, *turns)
-
-
-def trajectory_metrics(trajectories: Sequence[Trajectory]) -> dict[str, float]:
-    metrics = {"num_turns": fmean(each.infos["num_turns"] for each in trajectories)}
-    if all(isinstance(each.infos.get(name), int) for each in trajectories for name in TOOL_COUNTS):
-        calls, failures = (sum(each.infos[name] for each in trajectories) for name in TOOL_COUNTS)
-        metrics |= {
-            "tools/call_frequency": calls / len(trajectories),
-            "tools/failure_frequency": failures / (calls or 1),
-        }
-    return metrics
-
 
 @dataclass(eq=False)
-class Episode:
+class Conversation:
     """Ids are only ever added at the end, or taken from the end of the last reply."""
 
     prompt: Prompt
-    seed: int
+    request_id: str
     seams: Seams
     limit: int  # the most tokens, with the prompt's
     messages: list[Message] = field(default_factory=list)
@@ -64,8 +33,9 @@ class Episode:
     infos: dict[str, Any] = field(default_factory=dict)
     state: Any = None  # of whatever answers the model
     overflowed: bool = False
+    version: int = 0  # of the weights that began it
     scheduled_ids: list[list[int]] = field(default_factory=list)
-    request_id: str = field(default_factory=new_request_id)
+    metrics: dict[str, float] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         self.variables = read_chat(self.prompt.columns, None).variables
@@ -96,7 +66,7 @@ class Episode:
         self.logprobs += completion.logprobs
         self.loss_mask += [True] * len(completion.token_ids)
         self.spans.append(slice(start, len(self.token_ids)))
-        self.completion = completion
+        self.completion, self.version = completion, self.version if self.turn > 1 else completion.version
         self.text = self.seams.decode(completion.token_ids[: -1 if self.closed else None])
         before = self.messages.pop()["content"] if self.turn > 1 and self.messages[-1]["role"] == "assistant" else ""
         self.messages.append({"role": "assistant", "content": before + self.text})
@@ -133,27 +103,31 @@ class Episode:
             self._read(seam + (self.seams.encode(opening) if opening else []))
             self.messages += [*shown, *([{"role": "assistant", "content": opening}] if opening else [])]
 
-    def finish(self, last_reply_only: bool) -> Trajectory:
+    def record(self, episode: Episode, last_reply_only: bool) -> None:
         """Whatever follows the last reply was never read by the model, and is left out."""
         start, last = self.prompt_length, self.spans[-1]
-        if last.stop == start:  # a scheduler took the only reply back, and a row cannot be empty
+        if last.stop == start:  # a scheduler took the only reply back, and a sample cannot be empty
             self._read(self.completion.token_ids[:1])
-        end = max(last.stop, start + 1)
-        trained_from = last.start if last_reply_only else start
+        end, trained_from = max(last.stop, start + 1), last.start if last_reply_only else start
+        mask = np.array([False] * (trained_from - start) + self.loss_mask[trained_from:end], bool)
         messages = _plain(self.messages[: self._replied])
-        return Trajectory(
-            token_ids=self.token_ids[start:end],
-            logprobs=self.logprobs[start:end],
-            finish_reason="length" if self.overflowed else self.completion.finish_reason,
-            loss_mask=[False] * (trained_from - start) + self.loss_mask[trained_from:end],
-            prompt_ids=self.token_ids[:start],
-            prompt_messages=messages[: self._prompt_messages],
-            replies=messages[self._prompt_messages :],
-            reply_ids=[self.token_ids[span] for span in self.spans],
-            infos=_plain(self.infos) | {"num_turns": self.turn},
-            scheduled_ids=self.scheduled_ids,
-            request_id=self.request_id,
+        prompt = replace(
+            self.prompt, token_ids=tuple(self.token_ids[:start]), messages=messages[: self._prompt_messages]
         )
+        fields = {"rollout_logprobs": np.array(self.logprobs[start:end], np.float32)[mask], "version": self.version}
+        sample = Sample.of(
+            prompt.prefix, self.token_ids[start:end], mask, teacher_prefix=prompt.teacher_prefix, **fields
+        )
+        episode.prompt, episode.samples, episode.replies = prompt, [sample], messages[self._prompt_messages :]
+        episode.text, episode.reply_ids = messages[-1]["content"], [self.token_ids[span] for span in self.spans]
+        is_closed = self.token_ids[end - 1] in self.seams.stop_token_ids
+        episode.transcript = self.seams.decode(self.token_ids[start : end - is_closed])
+        episode.finish_reason = "length" if self.overflowed else self.completion.finish_reason
+        episode.sampled_tokens, episode.metrics = (
+            sum(map(len, episode.reply_ids)),
+            self.metrics | {"num_turns": self.turn},
+        )
+        episode.scheduled_ids, episode.infos = self.scheduled_ids, _plain(self.infos) | {"num_turns": self.turn}
 
     def _read(self, token_ids: Sequence[int]) -> None:
         self.token_ids += token_ids
@@ -161,12 +135,12 @@ class Episode:
         self.loss_mask += [False] * len(token_ids)
 
     def _may_fit(self, chars: int) -> bool:
-        """A huge observation ends the trajectory without being tokenised."""
+        """A huge observation ends the episode without being tokenised."""
         self.overflowed |= chars > self.seams.template.most_chars(self.limit - len(self.token_ids))
         return not self.overflowed
 
 
 def _plain(value: Any) -> Any:
-    """As JSON values, which reach other ranks and the rewards' processes."""
+    """As JSON values, which reach the rewards' processes."""
     text = json.dumps(value, skipkeys=True, default=lambda v: v.tolist() if hasattr(v, "tolist") else str(v))
     return json.loads(text)

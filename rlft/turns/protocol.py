@@ -9,10 +9,10 @@ from types import SimpleNamespace
 from typing import Any
 from uuid import uuid4
 
+from rlft.data.episode import new_request_id
 from rlft.data.layouts import Message, structured
-from rlft.rewards.sample import new_request_id
 from rlft.rewards.shown import default_system, row_of, with_system
-from rlft.turns.conversation import Episode
+from rlft.turns.conversation import Conversation
 
 # Fields that would change the prompt, which is only ever rendered from the row and the messages.
 FIXED_FIELDS = ("images", "audios", "videos", "objects", "tools", "chat_template_kwargs")
@@ -32,22 +32,22 @@ class RolloutInferRequest:
     add_eos: bool | None = None
 
 
-def request_of(episode: Episode) -> RolloutInferRequest:
-    row = {name: value for name, value in row_of(episode.prompt).items() if value is not None}
-    row |= {"messages": episode.messages} | (structured(row, "data_dict", dict) if row.get("data_dict") else {})
-    messages = with_system(episode.messages, default_system(episode.seams.template, episode.variables))
-    variables = deepcopy(episode.variables)
+def request_of(conversation: Conversation) -> RolloutInferRequest:
+    row = {name: value for name, value in row_of(conversation.prompt).items() if value is not None}
+    row |= {"messages": conversation.messages} | (structured(row, "data_dict", dict) if row.get("data_dict") else {})
+    messages = with_system(conversation.messages, default_system(conversation.seams.template, conversation.variables))
+    variables = deepcopy(conversation.variables)
     tools = variables.pop("tools", None)
     return RolloutInferRequest(
-        deepcopy(messages), deepcopy(row), episode.request_id, tools=tools, chat_template_kwargs=variables
+        deepcopy(messages), deepcopy(row), conversation.request_id, tools=tools, chat_template_kwargs=variables
     )
 
 
-def choice_of(episode: Episode, opening: str) -> SimpleNamespace:
-    completion = episode.completion
+def choice_of(conversation: Conversation, opening: str) -> SimpleNamespace:
+    completion = conversation.completion
     return SimpleNamespace(
         index=0,
-        message=_Reply(episode, opening),
+        message=_Reply(conversation, opening),
         finish_reason=completion.finish_reason,
         token_ids=list(completion.token_ids),
         logprobs={"content": [{"logprob": logprob} for logprob in completion.logprobs]},
@@ -56,10 +56,13 @@ def choice_of(episode: Episode, opening: str) -> SimpleNamespace:
 
 
 class _Reply:
-    def __init__(self, episode: Episode, opening: str) -> None:
-        self.role, self.content, self.reasoning_content = "assistant", opening + episode.text, None
-        self._tokenizer, self._tools = episode.seams.tokenizer, episode.variables.get("tools")
-        self._context, self._ids = episode.token_ids[: episode.spans[-1].start], episode.completion.token_ids
+    def __init__(self, conversation: Conversation, opening: str) -> None:
+        self.role, self.content, self.reasoning_content = "assistant", opening + conversation.text, None
+        self._tokenizer, self._tools = conversation.seams.tokenizer, conversation.variables.get("tools")
+        self._context, self._ids = (
+            conversation.token_ids[: conversation.spans[-1].start],
+            conversation.completion.token_ids,
+        )
 
     @cached_property
     def tool_calls(self) -> list[SimpleNamespace] | None:

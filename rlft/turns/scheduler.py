@@ -13,9 +13,9 @@ from rlft.data.layouts import Message
 from rlft.errors import UserError
 from rlft.plugins import describe, find_named, swift_stand_in
 from rlft.rewards.shown import opening
-from rlft.runtime.event_loop import TimedOut, Waiter
+from rlft.runtime.event_loop import EventLoop, TimedOut
 from rlft.runtime.workers import Failed
-from rlft.turns.conversation import Episode
+from rlft.turns.conversation import Conversation
 from rlft.turns.protocol import FIXED_FIELDS, RolloutInferRequest, choice_of, request_of
 
 # Schedulers by the names that --multi_turn_scheduler uses. Plugins add theirs.
@@ -66,7 +66,7 @@ class MultiTurnScheduler:
 
 @dataclass
 class _View:
-    """What a scheduler sees of an episode. There each reply begins with the markup that the template wrote for it."""
+    """What a scheduler sees of a conversation. There each reply begins with the markup that the template wrote for it."""
 
     request: RolloutInferRequest
     first: RolloutInferRequest
@@ -91,52 +91,52 @@ class _View:
 
 
 class Scheduled:
-    """Shows an episode to a scheduler in ms-swift's terms, and applies what the scheduler changes."""
+    """Shows a conversation to a scheduler in ms-swift's terms, and applies what the scheduler changes."""
 
     def __init__(self, args: TurnArguments, tokenizer: Any) -> None:
         assert args.multi_turn_scheduler
         self._scheduler, self._seconds = _build(args.multi_turn_scheduler, args, tokenizer), args.scheduler_timeout
-        self._waiter = Waiter()
+        self._loop = EventLoop()
 
-    def start(self, episode: Episode) -> None:
-        request = request_of(episode)
-        view = episode.state = _View(request, deepcopy(request))
+    def start(self, conversation: Conversation) -> None:
+        request = request_of(conversation)
+        view = conversation.state = _View(request, deepcopy(request))
         self._call("on_trajectory_start", [request])
-        episode.begin(view.messages())
-        view.opening = opening(episode.seams.tokenizer, episode.token_ids)
+        conversation.begin(view.messages())
+        view.opening = opening(conversation.seams.tokenizer, conversation.token_ids)
 
-    def respond(self, episode: Episode, is_last: bool) -> bool:
-        view: _View = episode.state
-        is_new = view.show(episode.messages)
-        arguments = view.request, choice_of(episode, view.opening * is_new), episode.turn
-        result = self._outcome("on_turn_end", episode, *arguments)
+    def respond(self, conversation: Conversation, is_last: bool) -> bool:
+        view: _View = conversation.state
+        is_new = view.show(conversation.messages)
+        arguments = view.request, choice_of(conversation, view.opening * is_new), conversation.turn
+        result = self._outcome("on_turn_end", conversation, *arguments)
         finished = self._call("check_finished", *arguments)
         goes_on = not (result.get("done", finished) or is_last)
         if goes_on:
-            result |= self._outcome("step", episode, *arguments)
+            result |= self._outcome("step", conversation, *arguments)
             view.request = result.get("infer_request", view.request)
         if is_new:
-            episode.scheduled_ids.append(episode.seams.encode(view.opening))
-        episode.scheduled_ids[-1] += _reply_ids(episode, result)
-        _apply(episode, view.messages(), result, goes_on)
+            conversation.scheduled_ids.append(conversation.seams.encode(view.opening))
+        conversation.scheduled_ids[-1] += _reply_ids(conversation, result)
+        _apply(conversation, view.messages(), result, goes_on)
         return goes_on
 
-    def end(self, episode: Episode) -> None:
-        self._call("on_trajectory_end", episode.state.request)
+    def end(self, conversation: Conversation) -> None:
+        self._call("on_trajectory_end", conversation.state.request)
 
     def close(self) -> None:
-        self._waiter.close()
+        self._loop.close()
 
-    def _outcome(self, hook: str, episode: Episode, *arguments: Any) -> dict[str, Any]:
+    def _outcome(self, hook: str, conversation: Conversation, *arguments: Any) -> dict[str, Any]:
         result = self._call(hook, *arguments)
         if not isinstance(result, dict | None):
             raise Failed(f"returned a {type(result).__name__} from {hook}, not a dict such as {{'infer_request': ...}}")
-        episode.infos |= (result or {}).get("rollout_infos") or {}
+        conversation.infos |= (result or {}).get("rollout_infos") or {}
         return dict(result or {})
 
     def _call(self, hook: str, *arguments: Any) -> Any:
         try:
-            return self._waiter.call(partial(getattr(self._scheduler, hook), *arguments), self._seconds)
+            return self._loop.call(partial(getattr(self._scheduler, hook), *arguments), self._seconds)
         except TimedOut:
             raise Failed(f"did not finish {hook} within --scheduler_timeout {self._seconds:g}") from None
 
@@ -172,26 +172,26 @@ def _texts(messages: list[Message]) -> list[Message]:
     return [message | {"content": message["content"] or ""} for message in messages]
 
 
-def _reply_ids(episode: Episode, result: dict[str, Any]) -> list[int]:
+def _reply_ids(conversation: Conversation, result: dict[str, Any]) -> list[int]:
     given = result.get("response_token_ids")
-    return list(episode.completion.token_ids if given is None else given)
+    return list(conversation.completion.token_ids if given is None else given)
 
 
-def _apply(episode: Episode, messages: list[Message], result: dict[str, Any], goes_on: bool) -> None:
-    count = len(episode.messages)
-    if len(messages) < count or messages[: count - 1] != episode.messages[:-1]:
+def _apply(conversation: Conversation, messages: list[Message], result: dict[str, Any], goes_on: bool) -> None:
+    count = len(conversation.messages)
+    if len(messages) < count or messages[: count - 1] != conversation.messages[:-1]:
         raise Failed("changed earlier messages. A trajectory is trained as one sequence, so it can only grow")
-    before, reply, new = episode.messages[-1]["content"], messages[count - 1], messages[count:]
+    before, reply, new = conversation.messages[-1]["content"], messages[count - 1], messages[count:]
     token_ids, loss_mask = result.get("response_token_ids"), result.get("response_loss_mask")
     # As in ms-swift, the ids decide what the model reads. Without them, only text added to the reply is encoded.
     added = reply["content"][len(before) :] if token_ids is None and reply["content"].startswith(before) else ""
     if token_ids is not None or loss_mask is not None:
-        token_ids = _reply_ids(episode, result)
-        episode.edit_reply(token_ids, [True] * len(token_ids) if loss_mask is None else list(map(bool, loss_mask)))
-    episode.messages[-1] = reply
+        token_ids = _reply_ids(conversation, result)
+        conversation.edit_reply(token_ids, [True] * len(token_ids) if loss_mask is None else list(map(bool, loss_mask)))
+    conversation.messages[-1] = reply
     if new == [{"role": "assistant", "content": ""}]:  # how older schedulers ask the model to go on
         new = []
     if goes_on and (added or not new):
-        episode.continue_reply(added)
+        conversation.continue_reply(added)
     if goes_on and new:
-        episode.add_messages(new)
+        conversation.add_messages(new)

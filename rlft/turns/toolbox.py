@@ -15,9 +15,9 @@ from rlft.arguments.turns import TurnArguments
 from rlft.data.layouts import BadRow, Message
 from rlft.errors import RunError, UserError
 from rlft.plugins import find_named, load_plugins
-from rlft.runtime.event_loop import TimedOut, Waiter
+from rlft.runtime.event_loop import EventLoop, TimedOut
 from rlft.runtime.workers import Failed, Stuck, Worker, in_background
-from rlft.turns.conversation import TOOL_COUNTS, Episode
+from rlft.turns.conversation import Conversation
 from rlft.turns.seams import Seams
 
 # Tools by the names that --tools uses. Plugins add theirs.
@@ -65,44 +65,47 @@ class Toolbox:
         named = [entry for entry in args.tools if isinstance(entry, str) and args.tool_workers]
         self._isolated = {name for name, tool in find_tools(named).items() if not inspect.iscoroutinefunction(tool)}
         self._pool = _Pool(args.tool_workers, named, plugins) if self._isolated else None
-        self._waiter = Waiter()
+        self._loop = EventLoop()
 
-    def start(self, episode: Episode) -> None:
-        episode.infos |= dict.fromkeys(TOOL_COUNTS, 0)
+    def start(self, conversation: Conversation) -> None:
+        conversation.infos |= {"tool_calls": 0, "tool_failures": 0}
 
-    def respond(self, episode: Episode, is_last: bool) -> bool:
-        if episode.completion.finish_reason == "length":
+    def respond(self, conversation: Conversation, is_last: bool) -> bool:
+        if conversation.completion.finish_reason == "length":
             return False
-        reply, calls = self._parse(episode)
+        reply, calls = self._parse(conversation)
         if calls:
-            episode.messages[-1] = reply
+            conversation.messages[-1] = reply
         if not calls or is_last:
             return False
         answers = [in_background(self._answer, call, place) for place, call in enumerate(calls)]
         results = [answer.result() for answer in answers]
-        episode.infos["tool_calls"] += len(results)
-        episode.infos["tool_failures"] += sum(failed for _, failed in results)
+        conversation.infos["tool_calls"] += len(results)
+        conversation.infos["tool_failures"] += sum(failed for _, failed in results)
         pairs = zip(calls, results, strict=True)
-        episode.add_messages([{"role": "tool", "name": call["name"], "content": text} for call, (text, _) in pairs])
+        conversation.add_messages(
+            [{"role": "tool", "name": call["name"], "content": text} for call, (text, _) in pairs]
+        )
         return True
 
-    def end(self, episode: Episode) -> None:
-        """Tools keep nothing for a trajectory."""
+    def end(self, conversation: Conversation) -> None:
+        calls, failures = conversation.infos["tool_calls"], conversation.infos["tool_failures"]
+        conversation.metrics |= {"tools/call_frequency": calls, "tools/failure_frequency": failures}
 
     def close(self) -> None:
-        self._waiter.close()
+        self._loop.close()
         if self._pool:
             self._pool.close()
 
-    def _parse(self, episode: Episode) -> tuple[Message, list[dict]]:
+    def _parse(self, conversation: Conversation) -> tuple[Message, list[dict]]:
         """A reply that the parser refuses is a call without a name, so that the model hears of its mistake."""
-        context, text = episode.token_ids[: episode.spans[-1].start], episode.completion.token_ids
+        context, text = conversation.token_ids[: conversation.spans[-1].start], conversation.completion.token_ids
         try:
             reply = self._seams.tokenizer.parse_response(text, prefix=context, tools=self._schemas)
             calls = [call.get("function", call) for call in reply.get("tool_calls") or ()][: MAX_CALLS + 1]
             calls = [{"name": _plain_name(call["name"]), "arguments": call.get("arguments") or {}} for call in calls]
         except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
-            reply, calls = {"content": episode.text}, [{"name": "", "arguments": {}}]
+            reply, calls = {"content": conversation.text}, [{"name": "", "arguments": {}}]
         written = [{"type": "function", "function": call} for call in calls]
         return reply | {"role": "assistant", "content": reply.get("content") or "", "tool_calls": written}, calls
 
@@ -118,7 +121,7 @@ class Toolbox:
         try:
             if self._pool and name in self._isolated:
                 return self._pool.call((name, arguments), self._seconds)
-            return _result(self._waiter.call(partial(self._functions[name], **arguments), self._seconds))
+            return _result(self._loop.call(partial(self._functions[name], **arguments), self._seconds))
         except (TimedOut, Stuck):
             return f"Error: {name} timed out after {self._seconds:g} s.", True
         except Failed as failure:

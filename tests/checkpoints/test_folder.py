@@ -15,7 +15,7 @@ from rlft.arguments.parsing import parse
 from rlft.arguments.rlhf import RLHFArguments
 from rlft.errors import UserError
 from rlft.pipelines.prepare import prepare
-from rlft.pipelines.rlhf import grpo_trainer
+from rlft.pipelines.rlhf import open_trainer
 from rlft.run.folder import tidy
 from rlft.run.saved import checkpoints_in
 from tests.checkpoints.comparing import tensors
@@ -99,7 +99,7 @@ def test_auto_never_goes_back_behind_a_checkpoint_that_came_while_it_started(cop
     with prepare(parse(RLHFArguments, job)) as starting:
         unpublished.rename(checkpoint)  # the pre-empted run's last save
         with pytest.raises(UserError, match="while this one was starting"):
-            grpo_trainer(starting).__enter__()
+            open_trainer(starting).__enter__()
     assert checkpoint.exists() and len(read_log(checkpoint.parent)) == 2
 
 
@@ -145,7 +145,7 @@ def test_a_damaged_file_is_a_plain_error(copied, file):
 
 def test_a_later_format_is_refused(copied):
     job, checkpoint = copied
-    (checkpoint / "checkpoint.json").write_text('{"format_version": 2}')
+    (checkpoint / "checkpoint.json").write_text('{"format_version": 3}')
     with pytest.raises(UserError, match="Upgrade"):
         rlft.rlhf(**job)
 
@@ -154,9 +154,9 @@ def test_format_1_still_resumes(model_dir, tmp_path):
     """The folder was written by the first release, without its tokenizer. Never write it again."""
     state, progress = tensors(FORMAT_1 / "state"), json.loads((FORMAT_1 / "state" / "progress.json").read_text())
     with trainer_for(options(model_dir, tmp_path, **FORMAT_1_OPTIONS, resume_from_checkpoint=FORMAT_1)) as trainer:
-        assert (trainer.step, trainer.experience.position, len(trainer.evaluations)) == (1, 1, 2)
-        assert [row.advantage for row in trainer.experience.queue] == progress["advantages"]
-        trainer.checkpoints.save(trainer.progress(), resumable=True)
+        assert (trainer.run.step, trainer.source.position, len(trainer.run.progress.evaluations)) == (1, 1, 2)
+        assert [row.advantage for row in trainer.buffer] == progress["advantages"]
+        trainer.run.checkpoints.save(trainer.run.progress, resumable=True)
         written = tensors(tmp_path / "run" / "checkpoint-1" / "state")
         torch.testing.assert_close({name: written[name] for name in state}, state, rtol=0, atol=0)
         trainer.train()

@@ -11,13 +11,16 @@ import rlft
 from rlft.arguments.export import ExportArguments
 from rlft.arguments.infer import InferArguments
 from rlft.arguments.parsing import parse
+from rlft.arguments.rlhf import RLHFArguments
 from rlft.errors import UserError
 from rlft.pipelines import export, infer
+from rlft.pipelines.prepare import prepare
+from rlft.pipelines.rlhf import open_trainer
+from rlft.run.evaluation import Evaluation
 from rlft.run.outcome import summary
 from rlft.run.saved import checkpoints_in
-from rlft.trainer.evaluation import Evaluation
 from tests.stages.jobs import write
-from tests.trainer.runs import checksum, options, read_log, trainer_for
+from tests.trainer.runs import checksum, options, read_log
 
 AUTO = dict(resume_from_checkpoint="auto")
 # The first release wrote these folders, and held out these prompts. Never write them again.
@@ -30,8 +33,8 @@ def queries(prompts):
 
 
 def sides(job):
-    with trainer_for(job) as trainer:
-        return queries(trainer.experience.prompts), queries(trainer.held_out or ())
+    with prepare(parse(RLHFArguments, job)) as prepared, open_trainer(prepared):
+        return queries(prepared.prompts), queries(prepared.held_out or ())
 
 
 def inferred(tmp_path, **flags):

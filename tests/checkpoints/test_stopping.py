@@ -104,7 +104,7 @@ def fail_in(job, owner, name, call, event, error, rank=0):
 @pytest.mark.parametrize(
     "disturbance",
     [
-        (EmbeddedEngine, "generate", 3, ValueError("no memory"), RunError),
+        (EmbeddedEngine, "step", 3, ValueError("no memory"), RunError),
         (Optimizer, "zero_grad", 2, "SIGTERM", SystemExit),  # after the step's rows were taken
         (Optimizer, "copy_masters_to_model", 1, "SIGTERM", SystemExit),  # while the weights change
     ],
@@ -208,7 +208,7 @@ def fill_the_disk(job, most_bytes):
     step = Trainer.train_step
 
     def limited(trainer):
-        if trainer.step == 2:
+        if trainer.run.step == 2:
             resource.setrlimit(resource.RLIMIT_FSIZE, (most_bytes, resource.RLIM_INFINITY))
         step(trainer)
 

@@ -1,25 +1,28 @@
 """Whole distillation steps against stock models, and runs that must learn."""
 
 import copy
-from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
 from peft import PeftModel
 from transformers import AutoModelForCausalLM
 
 import rlft
+from rlft.data.episode import samples_of
 from tests.checkpoints.comparing import assert_close_run, assert_same_weights
 from tests.distill.jobs import LESSONS, gkd
 from tests.distill.reference import divergences
 from tests.distributed.processes import run, train
 from tests.tiny import EOS, VOCAB, make_tokenizer, save_model
 from tests.trainer.runs import (
+    advantaged,
     checksum,
     gradients,
     read_log,
     relative_error,
     save_adapter,
+    take,
     trained_gradients,
     trainer_for,
 )
@@ -40,23 +43,23 @@ def logits(model, prompt, reply):
 
 
 def both_logits(student, teacher, row):
-    lesson = BY_PROMPT[row.prompt_ids]
+    lesson = BY_PROMPT[row.prefix.token_ids]
     other = logits(teacher.to(student.device), encode(lesson["teacher_prompt"] or lesson["question"]), row.token_ids)
-    return logits(student, row.prompt_ids, row.token_ids), other.detach()
+    return logits(student, row.prefix.token_ids, row.token_ids), other.detach()
 
 
 def chosen(scores, row):
-    return scores.log_softmax(1).gather(1, row.token_ids[:, None].to(scores.device))[:, 0]
+    return scores.log_softmax(1).gather(1, torch.tensor(row.token_ids[:, None], device=scores.device))[:, 0]
 
 
-def assert_gradient_is(trainer, rows, loss_of):
+def assert_gradient_is(trainer, episodes, loss_of):
     """`loss_of` takes a stock copy of the student."""
-    model = trainer.update.passes.policy.model
+    model = trainer.backend.policies["policy"].model
     student = copy.deepcopy(model)
     loss = loss_of(student)
     expected = torch.autograd.grad(loss, [weight for weight in student.parameters() if weight.requires_grad])
-    metrics = trainer.update.compute_gradient(rows).metrics
-    actual = [master.grad for master in trainer.optimizer.masters]
+    metrics = trainer.method.forward_backward(episodes).metrics
+    actual = [master.grad for master in trainer.backend.optimizer.masters]
     assert relative_error(trained_gradients(model, actual), trained_gradients(student, expected)) < 1e-4
     return metrics, loss.item()
 
@@ -75,13 +78,15 @@ def test_a_step_has_the_gradient_of_the_definition(model_dir, teacher_dir, tmp_p
     mixed = dict(sft_alpha=0.7, num_generations=2, generation_batch_size=2, per_device_train_batch_size=2)
     job = gkd(model_dir, tmp_path, gradient_accumulation_steps=6, max_tokens_per_pass=150, **settings, **mixed)
     with trainer_for(job) as trainer:
-        assert trainer.reference is None
-        assert (trainer.experience.teacher.policy.model is trainer.checkpoints.model) == (kind in ("base", "live"))
-        rows = trainer.experience.take(0)
+        assert trainer.backend.reference is None
+        assert (trainer.backend.policies["teacher"].model is trainer.backend.weights.module) == (
+            kind in ("base", "live")
+        )
+        rows = advantaged(episodes := take(trainer))
         written = [row for row in rows if row.rollout_logprobs is None]
         assert 0 < len(written) < len(rows) == 12
         for row in written:
-            reply = TOKENIZER.encode(BY_PROMPT[row.prompt_ids]["response"], add_special_tokens=False)
+            reply = TOKENIZER.encode(BY_PROMPT[row.prefix.token_ids]["response"], add_special_tokens=False)
             assert row.token_ids.tolist() == [*reply, EOS][:12]
 
         def loss_of(student):
@@ -92,7 +97,7 @@ def test_a_step_has_the_gradient_of_the_definition(model_dir, teacher_dir, tmp_p
                 total -= 0.7 * chosen(own, row).sum() * (row in written)
             return total / sum(len(row.token_ids) for row in rows)
 
-        metrics, loss = assert_gradient_is(trainer, rows, loss_of)
+        metrics, loss = assert_gradient_is(trainer, episodes, loss_of)
         assert metrics["loss"] == pytest.approx(loss, rel=1e-4)
 
 
@@ -101,7 +106,7 @@ def test_a_teacher_adds_to_each_tokens_advantage_in_grpo(model_dir, teacher_dir,
     settings = dict(reward_funcs=[checksum], num_generations=4) if rewarded else dict(teacher_model=teacher_dir)
     teacher = AutoModelForCausalLM.from_pretrained(model_dir if rewarded else teacher_dir, attn_implementation="eager")
     with trainer_for(gkd(model_dir, tmp_path, rlhf_type="grpo", teacher_kl_coef=0.3, beta=0, **settings)) as trainer:
-        rows = trainer.experience.take(0)
+        rows = advantaged(episodes := take(trainer))
         assert any(row.advantage for row in rows) == rewarded
 
         def loss_of(student):
@@ -112,13 +117,15 @@ def test_a_teacher_adds_to_each_tokens_advantage_in_grpo(model_dir, teacher_dir,
             ]
             return sum(terms) / len(rows)
 
-        assert assert_gradient_is(trainer, rows, loss_of)[0]["teacher_kl"] > 0
+        assert assert_gradient_is(trainer, episodes, loss_of)[0]["teacher_kl"] > 0
 
 
 def test_tokens_outside_the_loss_are_read_by_both_models_and_not_compared(model_dir, teacher_dir, tmp_path):
     teacher = AutoModelForCausalLM.from_pretrained(teacher_dir, attn_implementation="eager")
     with trainer_for(gkd(model_dir, tmp_path, teacher_model=teacher_dir, lmbda=0, temperature=1)) as trainer:
-        rows = [replace(row, loss_mask=torch.arange(len(row.token_ids)) % 3 != 1) for row in trainer.experience.take(0)]
+        for row in (rows := samples_of(episodes := take(trainer))):
+            row.loss_mask = np.arange(row.length) % 3 != 1
+            row.loss_tokens = int(row.loss_mask.sum())
 
         def loss_of(student):
             pairs = (
@@ -126,7 +133,7 @@ def test_tokens_outside_the_loss_are_read_by_both_models_and_not_compared(model_
             )
             return torch.cat([divergences(*pair, 0.5) for pair in pairs]).mean()
 
-        assert_gradient_is(trainer, rows, loss_of)
+        assert_gradient_is(trainer, episodes, loss_of)
 
 
 @pytest.mark.parametrize("layout", [{}, pytest.param({"fsdp_offload": True}, marks=pytest.mark.gpu)], ids=str)

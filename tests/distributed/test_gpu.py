@@ -42,9 +42,9 @@ def test_offload_follows_updates_and_resumes(model_dir, tmp_path, monkeypatch, p
     job = options(model_dir, tmp_path, deepspeed=preset, max_steps=3, save_steps=1, gradient_checkpointing=True)
     with trainer_for(job) as trainer:
         trainer.train()
-        assert (trainer.sampler.engine.decoder_type is CachedDecoder) == (not gathered_share)
-        assert all(local(weight).is_cpu for weight in trainer.checkpoints.model.parameters())
-        assert all(values.is_cpu for *_, values in trainer.optimizer.tensors())
+        assert (trainer.source.collector.engine.decoder_type is CachedDecoder) == (not gathered_share)
+        assert all(local(weight).is_cpu for weight in trainer.backend.weights.module.parameters())
+        assert all(values.is_cpu for *_, values in trainer.backend.optimizer.tensors())
     assert max(line["rollout/logprob_gap"] for line in read_log(job["output_dir"])) < 1e-3
     resumed = job | dict(output_dir=tmp_path / "again", resume_from_checkpoint=tmp_path / "run" / "checkpoint-1")
     rlft.rlhf(**resumed)

@@ -14,11 +14,11 @@ import rlft
 from rlft.arguments.distributed import Layout
 from rlft.arguments.parsing import parse
 from rlft.arguments.rlhf import RLHFArguments
+from rlft.backends.transformers import backend
 from rlft.engines.embedded import engine as embedded
 from rlft.engines.embedded import forward
 from rlft.errors import UserError
 from rlft.model import sharding, tensor_files
-from rlft.pipelines import rlhf
 from tests.checkpoints.comparing import assert_close_moments, assert_close_run, second_step_in_two_layouts, tensors
 from tests.distributed.processes import run, train
 from tests.tiny import save_model
@@ -45,7 +45,7 @@ def test_one_process_ddp_and_fsdp_take_the_same_steps(tmp_path, tuner, tied):
     model = save_model(tmp_path / "model", tie_word_embeddings=tied)
     ddp = dict(per_device_train_batch_size=6, batch_devices=None)
     output = assert_layouts_agree(model, tmp_path, [ddp, FSDP], tuner_type=tuner)
-    assert output.count("2 x cpu (packed)") == 2 and "Layout:  DDP" in output and "Layout:  FSDP2" in output
+    assert output.count("on 2 x cpu") == 2 and "Layout:  DDP" in output and "Layout:  FSDP2" in output
     assert len({len(line["completion"]) for line in read_log(tmp_path / "1" / "run", "completions.jsonl")}) > 3
 
 
@@ -132,8 +132,8 @@ def test_sampling_from_a_gathered_copy_changes_nothing(tmp_path, family, tuner):
 
 def watch_memory(job):
     """Record what is held before sharding, after it, and while saving."""
-    loaded, buckets, shard, save_file = [], [], rlhf.shard, tensor_files.save_file
-    rlhf.shard = lambda model, *rest: (loaded.extend(p.device.type for p in model.parameters()), shard(model, *rest))
+    loaded, buckets, shard, save_file = [], [], backend.shard, tensor_files.save_file
+    backend.shard = lambda model, *rest: (loaded.extend(p.device.type for p in model.parameters()), shard(model, *rest))
     tensor_files.FILE_BYTES = 100_000
 
     def measured(bucket, *arguments, **settings):
@@ -143,10 +143,10 @@ def watch_memory(job):
     tensor_files.save_file = measured
     with trainer_for(job) as trainer:
         trainer.train()
-        is_main = trainer.reporter.is_main
+        is_main = trainer.run.reporter.is_main
         assert set(loaded) == {"cpu" if is_main else "meta"}
         assert 0 < max(buckets) <= 100_000 if is_main else not buckets
-        for model in (trainer.checkpoints.model, trainer.reference.model):
+        for model in (trainer.backend.weights.module, trainer.backend.reference.model):
             assert all(2 * sharding.local(p).numel() == p.numel() for p in model.parameters())
 
 

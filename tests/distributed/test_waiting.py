@@ -10,12 +10,13 @@ import torch.distributed as dist
 
 import rlft
 from rlft.arguments.distributed import Layout
+from rlft.backends.transformers import backend
 from rlft.errors import CollectiveError
 from rlft.pipelines import rlhf
 from rlft.run.checkpoint import Checkpoints
+from rlft.runtime import mesh as mesh_module
 from rlft.runtime import watchdog
 from rlft.runtime.mesh import Mesh
-from rlft.trainer import world as world_module
 from tests.distributed.processes import run, started, statuses
 from tests.trainer.runs import options
 
@@ -35,7 +36,7 @@ def slow_on_the_first_rank(function):
 
 
 def train_slowly(job):
-    for owner, name in [(rlhf, "prepare"), (rlhf, "load_model"), (Checkpoints, "_write")]:
+    for owner, name in [(rlhf, "prepare"), (backend, "load_model"), (Checkpoints, "_write")]:
         setattr(owner, name, slow_on_the_first_rank(getattr(owner, name)))
     rlft.rlhf(**job)
 
@@ -73,6 +74,6 @@ def test_a_rank_that_is_not_healthy_is_still_given_up_on(tmp_path, mishap):
 
 def test_nccls_cause_is_kept():
     report = "NCCL error in: NCCLUtils.cpp:94, unhandled cuda error\nLast error:\nCuda failure 2 'out of memory'"
-    with pytest.raises(CollectiveError, match="out of memory") as caught, world_module._reaching_the_others():
+    with pytest.raises(CollectiveError, match="out of memory") as caught, mesh_module._reaching_the_others():
         raise dist.DistBackendError(f"{report}\nException raised from create at NCCLUtils.cpp:94\nframe #0: c10")
     assert "frame #0" not in str(caught.value)

@@ -10,11 +10,12 @@ from hypothesis import strategies as st
 from torch.nn.functional import rms_norm, scaled_dot_product_attention, silu
 
 from rlft.engines.embedded import EmbeddedEngine, sampler
+from rlft.engines.embedded.batching import DecodeBatch
 from rlft.engines.embedded.forward import Forward
 from rlft.engines.embedded.stock import CachedDecoder
-from rlft.engines.embedded.wave import Wave
 from rlft.engines.engine import Sampling
 from tests.embedded.helpers import STOPS, decode, gaps, ids, make_requests, with_lora
+from tests.engines import generate, sync, under
 from tests.tiny import SLIDING, make_model, make_tokenizer
 
 pytest.importorskip("triton")
@@ -137,7 +138,7 @@ def test_each_family_matches_its_stock_forward(family, monkeypatch):
 
 
 def test_rows_stop_and_leave_as_on_the_general_path(monkeypatch):
-    for name, value in dict(MIN_BATCH=1, BURST=2, PREFILL_TOKENS=10).items():
+    for name, value in dict(MIN_BATCH=1, STEPS_PER_SYNC=2, PREFILL_TOKENS=10).items():
         monkeypatch.setattr(decoder, name, value)
     model, requests = (
         with_lora(make_uneven_model("qwen2", num_hidden_layers=1, layer_types=None)),
@@ -175,7 +176,7 @@ def test_graphs_of_every_size_sample_what_the_general_path_does(options):
     model, requests = with_lora(make_uneven_model("qwen3")), make_requests(lengths=(1, 40, 150), group=20)
     sampling = Sampling(max_tokens=70, stop_token_ids=STOPS[:8], **options)
     engine = EmbeddedEngine(model, make_tokenizer())
-    completions = engine.generate(requests, sampling)
+    completions = generate(engine, requests, sampling)
     assert engine.decoder_type is FusedDecoder
     assert gaps(model, requests, completions).max() < 1e-3
     general = ids(decode(CachedDecoder, model, requests, sampling))
@@ -183,15 +184,15 @@ def test_graphs_of_every_size_sample_what_the_general_path_does(options):
 
 
 @pytest.mark.gpu
-def test_legs_sample_what_one_wave_does(monkeypatch):
-    monkeypatch.setattr(FusedDecoder, "shortest_leg", 20)
+def test_segments_sample_what_one_batch_does(monkeypatch):
+    monkeypatch.setattr(FusedDecoder, "shortest_segment", 20)
     model, requests = make_uneven_model("qwen3"), make_requests(lengths=(1, 9), group=8)
     sampling = Sampling(max_tokens=120, stop_token_ids=STOPS[:4])
     whole = decode(FusedDecoder, model, requests, sampling)
-    budget = FusedDecoder(Forward(model)).memory(Wave.of(requests, sampling, 0)) - 1
-    in_legs = decode(FusedDecoder, model, requests, sampling, budget)
-    assert gaps(model, requests, in_legs).max() < 1e-3
-    assert sum(a != b for a, b in zip(ids(in_legs), ids(whole), strict=True)) <= 1  # rounding may move one
+    budget = FusedDecoder(Forward(model)).memory(DecodeBatch.of(under(sampling, requests), 0)) - 1
+    in_segments = decode(FusedDecoder, model, requests, sampling, budget)
+    assert gaps(model, requests, in_segments).max() < 1e-3
+    assert sum(a != b for a, b in zip(ids(in_segments), ids(whole), strict=True)) <= 1  # rounding may move one
 
 
 @pytest.mark.gpu
@@ -207,10 +208,10 @@ def test_half_precision_follows_updates_repeats_and_frees_its_memory(family, dty
     for _ in range(3):
         for parameter in model.parameters():
             parameter.data += 0.03 * torch.randn_like(parameter)
-        engine.sync_weights()
-        completions = engine.generate(requests, sampling)
+        sync(engine)
+        completions = generate(engine, requests, sampling)
         assert engine.decoder_type is FusedDecoder
-        assert engine.generate(requests, sampling) == completions
+        assert generate(engine, requests, sampling) == completions
         assert gaps(model, requests, completions).mean() < 0.04
         memory.append((torch.cuda.memory_allocated(), torch.cuda.memory_reserved()))
     assert memory[2][0] == memory[1][0]
@@ -222,6 +223,6 @@ def test_a_model_that_only_looks_like_llama_falls_to_the_general_path(caplog):
     model, requests = make_uneven_model("qwen3"), make_requests()
     model.model.layers[0].mlp.register_forward_hook(lambda _, args, output: -output)
     engine = EmbeddedEngine(model, make_tokenizer())
-    assert gaps(model, requests, engine.generate(requests, Sampling(max_tokens=5))).max() < 1e-3
+    assert gaps(model, requests, generate(engine, requests, Sampling(max_tokens=5))).max() < 1e-3
     assert engine.decoder_type is CachedDecoder
     assert "FusedDecoder fails" in caplog.text

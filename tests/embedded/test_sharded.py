@@ -9,7 +9,9 @@ from torch.distributed.tensor import DTensor
 from rlft.engines.embedded import EmbeddedEngine
 from rlft.engines.embedded.stock import CachedDecoder
 from rlft.engines.engine import Sampling
+from rlft.runtime.mesh import Mesh
 from tests.embedded.helpers import STOPS, ids, make_requests, with_lora
+from tests.engines import generate
 from tests.tiny import make_model, make_tokenizer
 
 
@@ -18,14 +20,14 @@ def sample_on_rank(rank, store):
     mesh, requests = init_device_mesh("cpu", (2,)), make_requests()
     sampling = Sampling(max_tokens=8, stop_token_ids=STOPS)
     for model in (make_model("qwen2"), with_lora(make_model())):
-        expected = ids(EmbeddedEngine(model, make_tokenizer()).generate(requests, sampling))
+        expected = ids(generate(EmbeddedEngine(model, make_tokenizer()), requests, sampling))
         root = model.get_base_model() if hasattr(model, "peft_config") else model
         for module in (*root.model.layers, root):
             fully_shard(module, mesh=mesh)
-        engine = EmbeddedEngine(model, make_tokenizer())
+        engine = EmbeddedEngine(model, make_tokenizer(), Mesh(rank=rank, size=2))
         for cut in (0, 8):  # a rank without requests, then very uneven ranks
             mine = slice(cut) if rank == 0 else slice(cut, None)
-            assert ids(engine.generate(requests[mine], sampling)) == expected[mine]
+            assert ids(generate(engine, requests[mine], sampling)) == expected[mine]
             assert all(isinstance(parameter, DTensor) for parameter in model.parameters())
         assert engine.decoder_type is CachedDecoder
         model(input_ids=torch.tensor([[4, 5]])).logits.sum().backward()

@@ -18,7 +18,13 @@ EVERY_WAY = [
 
 def compute(rewards, group_size, kl=None, **options):
     scores = torch.tensor(rewards).view(len(rewards), -1)
-    return advantages(scores, torch.ones(scores.shape[1]), group_size, ObjectiveArguments(**options), kl).tolist()
+    return advantages(
+        scores,
+        torch.ones(scores.shape[1]),
+        [i // group_size for i in range(len(scores))],
+        ObjectiveArguments(**options),
+        kl,
+    ).tolist()
 
 
 def standardized(values):

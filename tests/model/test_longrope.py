@@ -26,8 +26,8 @@ def token_by_token(model, rows):
     """Each scored token's log-prob from the model's own forward on exactly its context."""
     scores = []
     for row in rows:
-        for place in row.loss_mask.nonzero()[:, 0]:
-            ids = torch.tensor([[*row.prompt_ids, *row.token_ids[:place].tolist()]], device=DEVICE)
+        for place in row.loss_mask.nonzero()[0]:
+            ids = torch.tensor([[*row.prefix.token_ids, *row.token_ids[:place].tolist()]], device=DEVICE)
             scores.append((model(ids).logits[0, -1] / TEMPERATURE).log_softmax(-1)[row.token_ids[place]])
     return torch.stack(scores)
 

@@ -17,6 +17,7 @@ from rlft.model import pinning
 from rlft.model.memory import GIB, free_bytes
 from rlft.model.sharding import local, shard
 from rlft.runtime.mesh import Mesh
+from tests.engines import sync
 from tests.servers.helpers import ROUNDING, gap, policy_and_engine, save_wide_model
 from tests.tiny import make_model
 
@@ -77,7 +78,7 @@ def sleep_with_most_of_the_gpu(model_dir):
     total = torch.cuda.mem_get_info()[1]
     model, engine = policy_and_engine(model_dir, sleep_level=1, vllm_gpu_memory_utilization=0.6)
     with closing(engine):
-        engine.sync_weights()
+        sync(engine)
         assert gap(model, engine) < ROUNDING
         free = free_bytes(GPU)
         print(f"{free=:,} of {total=:,}, while torch counts {torch.cuda.memory_allocated():,} as allocated")

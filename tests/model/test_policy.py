@@ -8,21 +8,21 @@ from peft import LoraConfig, get_peft_model
 
 from rlft.arguments.model import ModelArguments, TunerArguments
 from rlft.arguments.optimization import PerformanceArguments
+from rlft.data.sample import Prefix, Sample
 from rlft.errors import UserError
 from rlft.loss import LossOutput
-from rlft.model import policy as policy_module
-from rlft.model.attention import PACKABLE
-from rlft.model.layers import FUSABLE
+from rlft.model.families import known_families
 from rlft.model.linear import AdaptedProduct
 from rlft.model.loading import find_device, load_model
 from rlft.model.lora import adapter_parameters, make_trainable
-from rlft.model.packing import Tokens
 from rlft.model.policy import Policy
 from tests.tiny import FAMILIES, SLIDING, VOCAB, make_model, save_model
 from tests.trainer.runs import relative_error
 
 DEVICE = find_device()
 TEMPERATURE = 0.7
+PACKABLE = {name for name, family in known_families().items() if family.packs}
+FUSABLE = {name for name, family in known_families().items() if family.fuses}
 OTHERS = {
     "mixtral": dict(num_local_experts=4, sliding_window=8),
     "smollm3": dict(no_rope_layer_interval=2),
@@ -50,7 +50,9 @@ def make_rows(shapes=((13, (9, 20, 1)), (1, (5,)), (4, (17, 3))), seed=0):
         prompt = tuple(torch.randint(VOCAB, (prompt_length,), generator=generator).tolist())
         for length in lengths:
             mask = torch.rand(length, generator=generator) < 0.8
-            rows.append(Tokens(prompt, torch.randint(VOCAB, (length,), generator=generator), mask))
+            rows.append(
+                Sample.of(Prefix.of(prompt), torch.randint(VOCAB, (length,), generator=generator).numpy(), mask.numpy())
+            )
     return rows
 
 
@@ -58,9 +60,9 @@ def plain_logprobs(model, rows):
     """Each row alone through the model's own forward, with logits at position t scored against token t + 1."""
     scores = []
     for row in rows:
-        ids = torch.tensor([*row.prompt_ids, *row.token_ids.tolist()], device=DEVICE)
+        ids = torch.tensor([*row.prefix.token_ids, *row.token_ids.tolist()], device=DEVICE)
         logprobs = (model(input_ids=ids[None]).logits[0, :-1].float() / TEMPERATURE).log_softmax(-1)
-        scores.append(logprobs.gather(1, ids[1:, None])[len(row.prompt_ids) - 1 :, 0][row.loss_mask])
+        scores.append(logprobs.gather(1, ids[1:, None])[len(row.prefix.token_ids) - 1 :, 0][row.loss_mask])
     return torch.cat(scores)
 
 
@@ -260,7 +262,7 @@ def test_a_rows_score_does_not_depend_on_its_neighbours(windowed_policy, shapes)
 
 
 def test_the_start_up_check_catches_a_wrong_fast_path(monkeypatch):
-    monkeypatch.setattr(policy_module, "PACKABLE", {"lfm2"})
+    monkeypatch.setitem(known_families(), "lfm2", known_families()["phi"])
     policy = Policy(make_model("lfm2", initializer_range=0.3).to(DEVICE), DEVICE, PerformanceArguments())
     assert not policy.packed
     assert_matches_plain(policy, 1e-4)

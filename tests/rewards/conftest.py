@@ -7,7 +7,8 @@ import pytest
 from rlft.arguments.parsing import parse
 from rlft.arguments.rlhf import RLHFArguments
 from rlft.data import load_prompts
-from rlft.rewards import Rewards, Sample, orms
+from rlft.rewards import Rewards, orms
+from tests.episodes import reply_to
 from tests.tiny import make_tokenizer
 
 ROWS = [{"question": f"Q{i}", "answer": f"So\n#### {i}"} for i in range(1, 4)]
@@ -22,7 +23,7 @@ class Job:
 
     def score(self, *texts, step=0):
         """Give each text as a reply to each row. Returns one list per reward."""
-        samples = [Sample(p, [5] * len(text), text, "stop") for p in self.prompts for text in texts]
+        samples = [reply_to(p, [5] * len(text), text) for p in self.prompts for text in texts]
         return [list(column) for column in zip(*self.rewards.score(samples, step, 10), strict=True)]
 
 

@@ -14,9 +14,9 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from jinja2 import TemplateError
 
-from rlft.rewards import Sample
 from rlft.rewards.answers import AnswerChecker, gold_answers
 from rlft.rewards.answers.reasoning import after_reasoning, ending_of, left_open
+from tests.episodes import reply_to
 from tests.tiny import TEMPLATE, make_tokenizer
 
 seeded = settings(derandomize=True, deadline=None, max_examples=60)
@@ -231,7 +231,9 @@ def test_a_trajectorys_last_turn_has_its_own_opening(job):
     made, encode = job("accuracy", rows=[{"prompt": "Q", "answer": "12"}]), make_tokenizer().encode
     replies = [{"role": "assistant", "content": "a"}, {"role": "tool", "content": "b"}, {"role": "assistant"}]
     samples = [
-        Sample(made.prompts[0], encode(f"a{seam}12"), "12", "stop", replies, [encode("a"), encode("12")])
+        reply_to(
+            made.prompts[0], encode(f"a{seam}12"), "12", "stop", replies=replies, reply_ids=[encode("a"), encode("12")]
+        )
         for seam in ("tool: b assistant: ", "tool: b <|channel>thought\n")
     ]
     assert made.rewards.score(samples, 0, 1) == [[1], [0]]
@@ -240,4 +242,8 @@ def test_a_trajectorys_last_turn_has_its_own_opening(job):
 def test_a_reply_that_was_cut_off_only_counts_with_a_marked_answer(job):
     made = job("accuracy", rows=[{"prompt": "Q", "answer": "12"}])
     texts = ["First, 3 * 4 = 12. Then we", "It is \\boxed{12}. To check, we", "12"]
-    assert made.rewards.score([Sample(made.prompts[0], [5], text, "length") for text in texts], 0, 1) == [[0], [1], [1]]
+    assert made.rewards.score([reply_to(made.prompts[0], [5], text, "length") for text in texts], 0, 1) == [
+        [0],
+        [1],
+        [1],
+    ]

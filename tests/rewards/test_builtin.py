@@ -8,9 +8,9 @@ from transformers import AutoConfig, AutoModelForSequenceClassification
 
 from rlft.arguments.reward import RewardArguments
 from rlft.errors import UserError
-from rlft.rewards import Sample
 from rlft.rewards.builtin import Format
 from rlft.runtime.workers import in_background
+from tests.episodes import reply_to
 from tests.tiny import SHAPE, TEMPLATE, make_tokenizer
 
 GSM8K = "She sold 48/2 = <<48/2=24>>24 clips.\n#### 72"
@@ -75,7 +75,9 @@ def test_accuracy_through_the_real_path_from_a_background_thread(job):
     rows = [{"prompt": reply or "-", "answer": gold} for gold, reply, _ in ANSWERS]
     made = job("accuracy", rows=rows)
 
-    samples = [Sample(prompt, [5], reply, "stop") for prompt, (_, reply, _) in zip(made.prompts, ANSWERS, strict=True)]
+    samples = [
+        reply_to(prompt, [5], reply, "stop") for prompt, (_, reply, _) in zip(made.prompts, ANSWERS, strict=True)
+    ]
     scores = in_background(made.rewards.score, samples, 0, 1).result()
     assert [(gold, reply, score) for (gold, reply, _), [score] in zip(ANSWERS, scores, strict=True)] == ANSWERS
 

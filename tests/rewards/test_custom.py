@@ -274,8 +274,8 @@ def test_no_process_outlives_a_killed_trainer_even_if_stuck_in_c():
 
 def test_an_in_process_reward_that_holds_the_gil_still_ends_the_run():
     script = (
-        "import itertools; from rlft.rewards import runners; runners._GRACE_SECONDS = 0.2;"
-        "runners.InProcess(lambda: sum).call(itertools.repeat(1), 0.1)"
+        "import itertools; from rlft.runtime import workers; workers._GRACE_SECONDS = 0.2;"
+        "workers.InProcess(lambda: sum).call(itertools.repeat(1), 0.1)"
     )
     ended = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=60)
     assert ended.returncode == 1 and "Timeout" in ended.stderr

@@ -54,7 +54,7 @@ def train(model, folder, **overrides):
     """The last checkpoint, and the logits of the model in the trainer."""
     with trainer_for(brief(model, folder, **overrides)) as trainer:
         trainer.train()
-        return Path(folder, "run", "last").resolve(), logits(trainer.update.passes.policy.model)
+        return Path(folder, "run", "last").resolve(), logits(trainer.backend.policies["policy"].model)
 
 
 def teach(method, model, folder, **overrides):

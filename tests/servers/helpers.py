@@ -15,10 +15,13 @@ import torch
 
 from rlft.arguments.parsing import parse
 from rlft.arguments.rlhf import RLHFArguments
-from rlft.engines.engine import Request, Sampling
+from rlft.backends.transformers.state import ModelWeights
+from rlft.engines.engine import Sampling
 from rlft.engines.factory import make_engine
 from rlft.model.loading import find_device, load_model, load_tokenizer
 from rlft.model.lora import make_trainable
+from rlft.runtime.mesh import Mesh
+from tests.engines import generate, make_request, sync
 from tests.tiny import VOCAB, save_model
 
 MAX_LENGTH = 400
@@ -40,13 +43,13 @@ def policy_and_engine(model_dir, **options):
     eager = {} if "vllm_server_base_url" in options else {"vllm_enforce_eager": True}
     args = job(model_dir, **eager | options)
     model = make_trainable(load_model(args.model, find_device()), args.tuner, seed=0)
-    return model, make_engine(args, model, load_tokenizer(args.model), MAX_LENGTH)
+    return model, make_engine(args, ModelWeights(model), load_tokenizer(args.model), MAX_LENGTH, Mesh())
 
 
 def requests(lengths=(300, 5), group=2):
     """The long prompt fills two blocks of vLLM's prefix cache on a CPU, and is the same on every call."""
     prompts = [tuple(random.Random(length).choices(range(4, VOCAB), k=length)) for length in lengths]
-    return [Request(prompt, 2**62 + 100 * i + j) for i, prompt in enumerate(prompts) for j in range(group)]
+    return [make_request(prompt, 2**62 + 100 * i + j) for i, prompt in enumerate(prompts) for j in range(group)]
 
 
 @torch.no_grad()
@@ -59,14 +62,16 @@ def update(model):
 @torch.no_grad()
 def logprobs(model, request, completion, temperature):
     """[completion, vocabulary]"""
-    logits = model(torch.tensor([[*request.prompt_ids, *completion.token_ids]], device=model.device)).logits[0].cpu()
-    return (logits[len(request.prompt_ids) - 1 : -1].float() / (temperature or 1)).log_softmax(-1)
+    logits = (
+        model(torch.tensor([[*request.prefix.token_ids, *completion.token_ids]], device=model.device)).logits[0].cpu()
+    )
+    return (logits[len(request.prefix.token_ids) - 1 : -1].float() / (temperature or 1)).log_softmax(-1)
 
 
 def gap(model, engine, sampling=SAMPLING, batch=None):
     """The mean difference between the engine's log-probs and the model's own."""
     batch, differences = requests() if batch is None else batch, [torch.zeros(0)]
-    for request, completion in zip(batch, engine.generate(batch, sampling), strict=True):
+    for request, completion in zip(batch, generate(engine, batch, sampling), strict=True):
         own = logprobs(model, request, completion, sampling.temperature)
         differences.append(own[range(len(own)), completion.token_ids] - torch.tensor(completion.logprobs))
     return torch.cat(differences).abs().mean().item()
@@ -75,7 +80,7 @@ def gap(model, engine, sampling=SAMPLING, batch=None):
 def assert_follows_updates(model, engine):
     for _ in range(3):
         update(model)
-        engine.sync_weights()
+        sync(engine)
         assert gap(model, engine) < ROUNDING
     update(model)
     assert gap(model, engine) > 0.2  # so the check above can tell

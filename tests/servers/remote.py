@@ -13,6 +13,7 @@ from rlft.engines.server.protocol import Slot, TensorTable
 from rlft.engines.server.staging import new_version, table_of
 from rlft.errors import RunError, UserError
 from rlft.model.weights import policy_weights
+from tests.engines import generate, make_request, sync
 from tests.servers.contract import Contract
 from tests.servers.helpers import ROUNDING, SAMPLING, assert_follows_updates, gap, policy_and_engine, requests, update
 
@@ -49,7 +50,7 @@ class RemoteContract(Contract):
             yield model, engine
 
     def test_shares_memory_on_one_machine(self, pair):
-        pair[1].sync_weights()
+        sync(pair[1])
         assert isinstance(pair[1].servers[0].sink, connection.Staging)
 
     def test_streams_to_another_machine(self, pair, monkeypatch):
@@ -59,34 +60,34 @@ class RemoteContract(Contract):
 
     def test_lora_after_another_run_changed_the_weights(self, pair, model_dir, server):
         update(pair[0])
-        pair[1].sync_weights()
+        sync(pair[1])
         model, engine = join(model_dir, server, tuner_type="lora")
         with closing(engine):
             assert_follows_updates(model, engine)
             assert engine.sends_adapter == bool(send(server, "GET", "/rlft/info").json()["max_lora_rank"])
 
     def test_a_new_trainer_takes_over(self, pair, model_dir, server):
-        pair[1].sync_weights()
+        sync(pair[1])
         model, engine = join(model_dir, server)
         with closing(engine):
-            engine.sync_weights()
+            sync(engine)
             update(pair[0])
-            for call in (pair[1].sync_weights, lambda: pair[1].generate(requests(), SAMPLING)):
+            for call in (lambda: sync(pair[1]), lambda: generate(pair[1], requests(), SAMPLING)):
                 with pytest.raises(RunError, match="taken over by another trainer"):
                     call()
             assert gap(model, engine) < ROUNDING
 
     def test_a_wrong_key_changes_nothing(self, pair, model_dir, server):
-        pair[1].sync_weights()
+        sync(pair[1])
         model, engine = join(model_dir, server, vllm_server_api_key="wrong")
         update(model)
         with closing(engine), pytest.raises(RunError, match="refused the key"):
-            engine.sync_weights()
+            sync(engine)
         assert gap(*pair) < ROUNDING
 
     def test_malformed_updates_change_nothing(self, pair, server):
         model, engine = pair
-        engine.sync_weights()
+        sync(engine)
         first, *rest = table_of(policy_weights(model), adapter=False).slots
         token = engine.servers[0].token
         factor = "base_model.model.model.layers.0.mlp.up_proj.lora_A.weight"
@@ -117,7 +118,7 @@ class RemoteContract(Contract):
         model, engine = pair
         if streamed:
             as_if_on_another_machine(monkeypatch)
-        engine.sync_weights()
+        sync(engine)
         (line,) = engine.servers
         for name, tensor in list(policy_weights(model))[:10]:
             line.write(name, tensor + 1)
@@ -130,9 +131,9 @@ class RemoteContract(Contract):
     )
     def test_a_bad_rollout_is_refused(self, pair, prompt, sampling):
         model, engine = pair
-        engine.sync_weights()
+        sync(engine)
         with pytest.raises(RunError, match="answered 400"):
-            engine.generate([replace(requests()[0], prompt_ids=prompt)], replace(SAMPLING, **sampling))
+            generate(engine, [make_request(prompt, 0)], replace(SAMPLING, **sampling))
         assert gap(model, engine, replace(SAMPLING, top_k=10**6)) < ROUNDING
 
     def test_the_key_guards_all_but_health(self, server):

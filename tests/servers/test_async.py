@@ -16,6 +16,7 @@ from rlft.engines.engine import Sampling
 from rlft.engines.vllm.stepper import Stepper
 from rlft.errors import RunError
 from rlft.runtime.workers import in_background
+from tests.engines import generate, sync
 from tests.servers.helpers import ROUNDING, gap, policy_and_engine, requests, update
 from tests.trainer.runs import checksum, options, read_log, trainer_for
 
@@ -35,7 +36,7 @@ def stalled(engine, monkeypatch, steps):
                 time.sleep(0.001)
 
     monkeypatch.setattr(decoder, "_step", step)
-    running = in_background(engine.generate, requests(), LONG)
+    running = in_background(generate, engine, requests(), LONG)
     assert held.wait(60)
     return running
 
@@ -43,8 +44,8 @@ def stalled(engine, monkeypatch, steps):
 @torch.no_grad()
 def logprobs_across(old, new, request, completion, early):
     """The first `early` tokens by the old weights, and the rest by the new ones on the old ones' cache."""
-    ids = torch.tensor([[*request.prompt_ids, *completion.token_ids[:-1]]], device=old.device)
-    cut = len(request.prompt_ids) + early - 1
+    ids = torch.tensor([[*request.prefix.token_ids, *completion.token_ids[:-1]]], device=old.device)
+    cut = len(request.prefix.token_ids) + early - 1
     first = old(ids[:, :cut], use_cache=True)
     rest = new(ids[:, cut:], past_key_values=first.past_key_values)
     logits = torch.cat([first.logits[0, -early:], rest.logits[0]]).float().cpu()
@@ -56,10 +57,10 @@ def test_weights_change_under_running_requests(model_dir, tuner, monkeypatch):
     model, engine = policy_and_engine(model_dir, **tuner)
     with closing(engine):
         update(model)
-        engine.sync_weights()
+        sync(engine)
         old, running = deepcopy(model), stalled(engine, monkeypatch, 5)
         update(model)
-        engine.sync_weights()
+        sync(engine)
         assert gap(model, engine, Sampling(max_tokens=4)) < ROUNDING  # the same prompts, on none of the old cache
         for request, completion in zip(requests(), running.result(), strict=True):
             reported = torch.tensor(completion.logprobs)
@@ -70,17 +71,17 @@ def test_weights_change_under_running_requests(model_dir, tuner, monkeypatch):
 def test_two_batches_share_their_steps_and_a_failure(model_dir, monkeypatch):
     _, engine = policy_and_engine(model_dir)
     with closing(engine):
-        engine.sync_weights()
-        alone, core = engine.generate(requests(), LONG), engine.llm.llm_engine.engine_core
+        sync(engine)
+        alone, core = generate(engine, requests(), LONG), engine.llm.llm_engine.engine_core
         monkeypatch.setattr(core, "get_output", Mock(wraps=core.get_output))
         first = stalled(engine, monkeypatch, 3)
-        for batch in (engine.generate(requests(), LONG), first.result()):
+        for batch in (generate(engine, requests(), LONG), first.result()):
             assert [completion.token_ids[:4] for completion in batch] == [each.token_ids[:4] for each in alone]
         assert core.get_output.call_count < LONG.max_tokens + 8
 
         first = stalled(engine, monkeypatch, 1)
         core.get_output.side_effect = chain([torch.OutOfMemoryError], repeat(DEFAULT))
-        for call in (lambda: engine.generate(requests(), LONG), first.result):
+        for call in (lambda: generate(engine, requests(), LONG), first.result):
             with pytest.raises(RunError, match="OutOfMemoryError"):
                 call()
 
@@ -117,10 +118,10 @@ def test_rollouts_are_one_step_stale_corrected_and_resumed(model_dir, tmp_path):
 @pytest.mark.parametrize("bursts", [True, False])
 def test_only_an_engine_with_bursts_samples_during_the_update(model_dir, tmp_path, bursts):
     with trainer_for(job(model_dir, tmp_path, vllm_engine_kwargs={"disable_log_stats": bursts})) as trainer:
-        engine, sampler = trainer.sampler.engine, trainer.sampler
+        engine, sampler = trainer.source.collector.engine, trainer.sampler
         sampler.sync()
         with sampler.computing("update"):
-            running = in_background(engine.generate, requests([5]), Sampling(max_tokens=2))
+            running = in_background(generate, engine, requests([5]), Sampling(max_tokens=2))
             wait([running], timeout=60 if bursts else 0.5)
             assert running.done() == bursts
         assert len(running.result(60)) == 2

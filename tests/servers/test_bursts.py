@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from rlft.engines.engine import Sampling
+from tests.engines import generate, sync
 from tests.servers.helpers import MAX_LENGTH, ROUNDING, gap, policy_and_engine, requests, save_wide_model
 
 pytestmark = pytest.mark.vllm
@@ -19,23 +20,23 @@ def test_bursts_change_no_sample(family, config, tmp_path, monkeypatch):
     model, engine = policy_and_engine(save_wide_model(tmp_path, family, **config))
     batch, sampling = requests((300, 90, 5)), Sampling(max_tokens=MAX_LENGTH - 300, stop_token_ids=(7, 8))
     with closing(engine):
-        engine.sync_weights()
+        sync(engine)
         core = engine.llm.llm_engine.engine_core
         monkeypatch.setattr(core, "get_output", Mock(wraps=core.get_output))
-        bursts = engine.generate(batch, sampling)
+        bursts = generate(engine, batch, sampling)
         assert core.get_output.call_count < sampling.max_tokens / 2
         assert {completion.finish_reason for completion in bursts} == {"stop", "length"}
         assert gap(model, engine, sampling, batch) < ROUNDING
 
         engine.stepper.multi_step.longest = 1
         if not torch.cuda.is_available():  # half precision depends on the batch
-            assert [each.token_ids for each in engine.generate(batch, sampling)] == [each.token_ids for each in bursts]
+            assert [each.token_ids for each in generate(engine, batch, sampling)] == [each.token_ids for each in bursts]
 
 
 def test_an_engine_that_keeps_statistics_takes_single_steps(model_dir):
     model, engine = policy_and_engine(model_dir, vllm_engine_kwargs={"disable_log_stats": False})
     with closing(engine):
-        engine.sync_weights()
+        sync(engine)
         assert engine.stepper.multi_step is None and gap(model, engine, Sampling(max_tokens=24)) < ROUNDING
 
 
@@ -43,7 +44,7 @@ def test_bursts_survive_a_cache_that_is_too_small(model_dir, monkeypatch):
     small = {"num_gpu_blocks_override": 16, "block_size": 32}
     model, engine = policy_and_engine(model_dir, vllm_engine_kwargs=small)
     with closing(engine):
-        engine.sync_weights()
+        sync(engine)
         scheduler = engine.stepper.multi_step.scheduler
         monkeypatch.setattr(scheduler, "_preempt_request", Mock(wraps=scheduler._preempt_request))
         assert gap(model, engine, Sampling(max_tokens=150), requests((9, 20, 31))) < ROUNDING

@@ -8,6 +8,7 @@ import torch
 
 from rlft.errors import RunError
 from rlft.model.weights import policy_weights
+from tests.engines import generate, sync
 from tests.servers.contract import Contract
 from tests.servers.helpers import (
     ROUNDING,
@@ -43,7 +44,7 @@ class TestContract(Contract):
         owner, name = (engine, failing) if failing == "_wake" else (engine.llm, "collective_rpc")
         monkeypatch.setattr(owner, name, Mock(side_effect=torch.OutOfMemoryError))
         with pytest.raises(RunError, match="OutOfMemoryError"):
-            engine.generate([], SAMPLING)
+            generate(engine, [], SAMPLING)
         assert next(tensors, None) is None
 
 
@@ -71,7 +72,7 @@ def sleep_and_wake(model_dir, level, lora):
     with closing(engine):
         for _ in range(2):
             update(model)
-            engine.sync_weights()
+            sync(engine)
             assert gap(model, engine) < ROUNDING and gap(model, engine) < ROUNDING  # one sync serves several rollouts
             assert engine.llm.llm_engine.is_sleeping()
 

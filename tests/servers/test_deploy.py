@@ -19,6 +19,7 @@ from rlft.errors import RunError
 from rlft.model.adapters import attach_adapter
 from rlft.runtime.workers import in_background
 from tests.distributed.processes import wait_for
+from tests.engines import generate, sync
 from tests.servers.helpers import ROUNDING, SAMPLING, Deployment, gap, requests, update
 from tests.servers.remote import KEY, RemoteContract, join, send
 from tests.tiny import END, EOS, make_tokenizer
@@ -57,7 +58,7 @@ def assert_gone(processes):
 class TestContract(RemoteContract):
     def test_openai_clients_get_their_own_temperature(self, pair, server):
         model, engine = pair
-        engine.sync_weights()
+        sync(engine)
         rollout = in_background(gap, model, engine, replace(SAMPLING, max_tokens=64))
         body = {"model": "llama", "prompt": [5, 6, 7], "max_tokens": 1, "temperature": 0, "logprobs": 1}
         expected = model(torch.tensor([[5, 6, 7]])).logits[0, -1].log_softmax(-1).max().item()
@@ -79,7 +80,7 @@ class TestContract(RemoteContract):
             model(torch.tensor([prompt + reply]), labels=torch.tensor([[-100] * len(prompt) + reply])).loss.backward()
             optimizer.step()
             optimizer.zero_grad()
-        engine.sync_weights()
+        sync(engine)
 
         ask = partial(OpenAI(base_url=f"{server.url}/v1", api_key=KEY).chat.completions.create, temperature=0)
         (choice,) = ask(**chat, max_tokens=99).choices
@@ -103,7 +104,7 @@ class TestContract(RemoteContract):
         model, engine = join(model_dir, server, tuner_type="lora", lora_rank=32)
         with closing(engine):
             update(model)
-            engine.sync_weights()
+            sync(engine)
             assert gap(model, engine) < ROUNDING and not engine.sends_adapter
 
 
@@ -127,7 +128,7 @@ def test_a_paused_server_ends_the_run_and_serves_the_next(model_dir, server, tmp
     assert (tmp_path / "run" / "checkpoint-2").is_dir()
     model, engine = join(model_dir, server)
     with closing(engine):
-        engine.sync_weights()
+        sync(engine)
         assert gap(model, engine) < ROUNDING
 
 
@@ -148,10 +149,10 @@ def test_kill_restart_and_chat_with_a_trained_adapter(model_dir, server, tmp_pat
     assert read_log(run)[0]["rollout/logprob_gap"] < ROUNDING
     model, engine = join(model_dir, server)
     update(model)
-    engine.sync_weights()
+    sync(engine)
 
     children = workers(server)
-    rollout = in_background(engine.generate, requests([5], group=64), replace(SAMPLING, max_tokens=900))
+    rollout = in_background(generate, engine, requests([5], group=64), replace(SAMPLING, max_tokens=900))
     engine.servers[0].timeout = 1
     time.sleep(1)
     server.process.kill()

@@ -3,9 +3,11 @@ import copy
 import pytest
 import torch
 
-from rlft.arguments.engine import EngineArguments
+from rlft.arguments.optimization import OptimizationArguments
+from rlft.backends.transformers.optimizer import Optimizer
+from rlft.backends.transformers.state import ModelWeights
 from rlft.engines.parking import parked
-from rlft.trainer.offload import offloaded
+from rlft.runtime.mesh import Mesh
 from tests.tiny import make_model
 
 pytestmark = pytest.mark.gpu
@@ -23,14 +25,15 @@ def test_a_parked_model_frees_its_memory_and_keeps_its_tie():
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_offloading_the_optimizer_leaves_the_weights_readable(dtype):
-    layer = torch.nn.Linear(64, 64, bias=False, device="cuda", dtype=dtype)
-    master = layer.weight.detach().float()
-    master.grad = torch.ones_like(master)
-    optimizer = torch.optim.AdamW([master], fused=True)
-    optimizer.step()
-    before = copy.deepcopy(optimizer.state[master])
-    with offloaded(EngineArguments(use_vllm=True, offload_optimizer=True), layer, optimizer):
-        assert optimizer.state[master]["exp_avg"].untyped_storage().nbytes() == 0
-        assert (master.untyped_storage().nbytes() == 0) == (dtype != torch.float32)
-        assert layer.weight.untyped_storage().nbytes() > 0
-    torch.testing.assert_close(optimizer.state[master], before, rtol=0, atol=0)
+    model = make_model(dtype=dtype).cuda()
+    optimizer = Optimizer(model.parameters(), OptimizationArguments(), Mesh(model.device), dtype)
+    optimizer.zero_grad()
+    optimizer.gradient += 1
+    optimizer.step(0.1, 1.0)
+    weights, state = ModelWeights(model, optimizer).resident()
+    before = copy.deepcopy(state)
+    with parked(state, keep=weights):
+        for kind, weight, values in optimizer.tensors():
+            assert bool(values.untyped_storage().nbytes()) == (kind == "master" and dtype == torch.float32)
+            assert weight.untyped_storage().nbytes() > 0
+    torch.testing.assert_close(state, before, rtol=0, atol=0)

@@ -10,11 +10,13 @@ from peft import LoraConfig, get_peft_model
 from rlft.arguments.deploy import DeployArguments
 from rlft.arguments.engine import EngineArguments
 from rlft.arguments.parsing import parse, to_dict
+from rlft.backends.transformers.state import ModelWeights
 from rlft.engines.factory import check_engine, make_engine
 from rlft.engines.requirements import ENGINES, require
 from rlft.engines.vllm.settings import engine_options
 from rlft.errors import UserError
 from rlft.pipelines import deploy
+from rlft.runtime.mesh import Mesh
 from tests.servers.helpers import job
 from tests.tiny import make_model, make_tokenizer
 
@@ -106,7 +108,7 @@ def test_models_that_an_engine_cannot_update_are_refused_at_the_start():
     args, model = job("model"), make_model("qwen2")
     tied = get_peft_model(model, LoraConfig(target_modules=["embed_tokens"]))
     with pytest.raises(UserError, match="share a weight"):
-        make_engine(args, tied, make_tokenizer(), 100)
+        make_engine(args, ModelWeights(tied), make_tokenizer(), 100, Mesh())
     model.config.quantization_config = {"quant_method": "awq"}
     with pytest.raises(UserError, match=r"saved quantised.*embedded engine"):
         check_engine(args, model.config, [], max_prompt_length=100)

@@ -1,6 +1,7 @@
 """The routes, the guard and the trainer's side over real HTTP, with the embedded engine where vLLM would be."""
 
 import asyncio
+import itertools
 import signal
 import threading
 import time
@@ -19,10 +20,11 @@ from rlft.engines.remote.engine import RemoteEngine
 from rlft.engines.server import routes
 from rlft.engines.server.staging import Staging
 from rlft.errors import RunError, UserError
+from tests.engines import generate, sync
 from tests.servers.helpers import ROUNDING, SAMPLING, free_port, gap, requests, update
 from tests.servers.remote import KEY, RemoteContract, join, send
 from tests.tiny import make_tokenizer
-from tests.trainer.runs import checksum, options, read_log
+from tests.trainer.runs import options, read_log
 
 
 class Backend:
@@ -46,13 +48,13 @@ class Backend:
         if self.broken:
             raise MemoryError("out of memory")
         self.model.load_state_dict(self.staging.tensors)
-        self.engine.sync_weights()
+        sync(self.engine)
 
-    async def complete(self, request, sampling, adapter):
+    async def complete(self, request, adapter):
         await asyncio.sleep(self.delay)
         await self.ping()
         self.completions += 1
-        return self.engine.generate([request], sampling)[0]
+        return self.engine.generate_all([request])[0]
 
 
 class LocalServer:
@@ -90,7 +92,7 @@ def test_servers_share_the_groups(model_dir, start):
     servers = [start(), start()]
     model, engine = join(model_dir, *servers)
     update(model)
-    engine.sync_weights()
+    sync(engine)
     assert gap(model, engine, batch=requests([5, 6, 7], group=3)) < ROUNDING
     assert [server.backend.completions for server in servers] == [6, 3]
 
@@ -100,13 +102,13 @@ def test_a_restarted_server_gets_the_weights_again(model_dir, start, during):
     first = start()
     model, engine = join(model_dir, first)
     update(model)
-    engine.sync_weights()
+    sync(engine)
     first.close()
     restart = threading.Timer(0.3, start, kwargs={"port": first.port})
     restart.start()
     if during == "sync":
         update(model)
-        engine.sync_weights()
+        sync(engine)
     assert gap(model, engine) < ROUNDING
     restart.join()
 
@@ -115,22 +117,22 @@ def test_a_slow_rollout_outlasts_the_timeout_but_a_hung_one_does_not(model_dir, 
     monkeypatch.setattr(routes, "HEARTBEAT_SECONDS", 0.05)
     server = start()
     model, engine = join(model_dir, server)
-    engine.sync_weights()
+    sync(engine)
     engine.servers[0].client.timeout, server.backend.delay = 1, 1.5
     assert gap(model, engine, batch=requests([5], group=1)) < ROUNDING
     server.backend.hung = True
     with pytest.raises(RunError, match="paused or hung"):
-        engine.generate(requests([5], group=1), SAMPLING)
+        generate(engine, requests([5], group=1), SAMPLING)
 
 
 def test_an_update_waits_for_the_rollout_before_it(model_dir, start):
     server = start()
     model, engine = join(model_dir, server)
     newer, other = join(model_dir, server)
-    engine.sync_weights()
+    sync(engine)
     update(newer)
     server.backend.delay = 1
-    takeover = threading.Timer(0.3, other.sync_weights)
+    takeover = threading.Timer(0.3, sync, [other])
     takeover.start()
     assert gap(model, engine) < ROUNDING
     takeover.join()
@@ -143,7 +145,7 @@ def test_nothing_samples_after_a_failed_load(model_dir, start):
     model, engine = join(model_dir, server)
     server.backend.broken = True
     with pytest.raises(RunError, match="out of memory"):
-        engine.sync_weights()
+        sync(engine)
     assert send(server, "POST", "/v1/completions").status_code == 503
     server.backend.broken = False
     assert gap(model, engine) < ROUNDING
@@ -169,34 +171,32 @@ def test_training_keeps_the_key_out_of_its_files(model_dir, start, tmp_path):
     assert not any(KEY.encode() in path.read_bytes() for path in result.folder.rglob("*") if path.is_file())
 
 
-def test_a_rollout_that_is_lost_during_the_update_is_sampled_again(model_dir, start, tmp_path):
-    servers = [start()]
+def test_a_rollout_that_is_lost_during_the_update_is_sampled_again(model_dir, start, tmp_path, monkeypatch):
+    servers, calls, step = [start()], itertools.count(1), RemoteEngine.step
 
-    def restart_once(completion_ids, **_):
-        """The second rollout is sent off once the first has its rewards."""
-        if len(servers) == 1:
+    def restart_once(engine, new):
+        if next(calls) == 2:
             servers[0].close()
             servers.append(start(port=servers[0].port))
-        return checksum(completion_ids)
+        return step(engine, new)
 
-    folder = train(
-        model_dir, tmp_path, servers[0], async_generate=True, max_steps=3, reward_funcs=[restart_once]
-    ).folder
+    monkeypatch.setattr(RemoteEngine, "step", restart_once)
+    folder = train(model_dir, tmp_path, servers[0], async_generate=True, max_steps=3).folder
     log = read_log(folder)
-    assert [line.get("rollout/staleness", 0) for line in log] == [0, 0, 1] and log[1]["rollout/logprob_gap"] < ROUNDING
+    assert [line["rollout/staleness"] for line in log] == [0, 1, 1] and log[1]["rollout/logprob_gap"] < ROUNDING
     assert len({line["prompt"] for line in read_log(folder, "completions.jsonl")}) == 6
 
 
 def test_a_run_that_is_told_to_stop_does_not_wait_for_a_dead_server(model_dir, start, tmp_path, monkeypatch):
-    server, sync = start(), RemoteEngine.sync_weights
+    server, load = start(), RemoteEngine.load_weights
 
     def preempt_both(engine):
         if engine.joined:
             server.close()
             signal.raise_signal(signal.SIGTERM)
-        sync(engine)
+        load(engine)
 
-    monkeypatch.setattr(RemoteEngine, "sync_weights", preempt_both)
+    monkeypatch.setattr(RemoteEngine, "load_weights", preempt_both)
     with pytest.raises(RunError, match="cannot be reached") as raised:
         train(model_dir, tmp_path, server, max_steps=2, vllm_server_timeout=30)
     assert "did not answer within" not in str(raised.value) and (tmp_path / "run" / "checkpoint-1").is_dir()

@@ -30,7 +30,7 @@ def test_defaults_are_ms_swifts(method):
         ("dpo", "--loss_type dapo", "--loss_type takes sigmoid"),
         ("dpo", "--label_smoothing 0.1", "not support --label_smoothing"),
         ("sft", "--beta 0.1", "--beta is not available for sft"),
-        ("sft", "--deepspeed zero3", "--deepspeed is not available for sft"),
+        ("sft", "--batch_devices 2", "--batch_devices is not available for sft"),
         ("sft", "--resume_from_checkpoint nowhere", "there is no such folder"),
         ("sft", "--rlhf_type dpo", "an option of `rlft rlhf`"),
         ("sft", "--packing true", "does not support --packing"),
@@ -49,8 +49,8 @@ def test_what_does_not_apply_is_refused_by_name(method, words, message):
 
 def test_an_option_for_speed_alone_gets_a_notice():
     notices = []
-    read("sft", "--use_liger_kernel", "true", notify=notices.append)
-    assert notices == ["--use_liger_kernel has no effect on sft."]
+    read("dpo", "--use_liger_kernel", "true", notify=notices.append)
+    assert notices == ["--use_liger_kernel has no effect on dpo."]
 
 
 @pytest.mark.parametrize("method", ["dpo", "kto", "rm"])

@@ -12,7 +12,8 @@ import torch
 import rlft
 from rlft.errors import RunError, UserError
 from rlft.run.saved import checkpoints_in
-from rlft.trainer.stage_run import StageRun
+from rlft.trainer.loop import Trainer
+from rlft.trainer.preference import TRLAdapter
 from rlft_cli.app import read_job
 from tests.checkpoints.comparing import assert_same_weights, metrics, tensors
 from tests.distributed import processes
@@ -33,30 +34,37 @@ def job(options):
 
 def disturb(patch, hook, step, event):
     """Something happens in the first call of a hook, once `step` steps are done."""
-    method, calls = getattr(StageRun, hook), itertools.count()
+    owner = TRLAdapter if hook.startswith("on_") else Trainer
+    method, calls = getattr(owner, hook), itertools.count()
 
     def disturbed(self, *arguments, **keywords):
-        if self.step == step and not next(calls):
+        if self.run.step == step and not next(calls):
             if isinstance(event, Exception):
                 raise event
             os.kill(os.getpid(), event)
         return method(self, *arguments, **keywords)
 
-    patch.setattr(StageRun, hook, disturbed)
+    patch.setattr(owner, hook, disturbed)
 
 
 @EXACT
 @pytest.mark.parametrize(
     ("method", "more", "hook", "step", "event", "error", "saved"),
     [
-        ("sft", dict(torch_dtype="bfloat16"), "on_pre_optimizer_step", 2, signal.SIGTERM, SystemExit, 3),
+        ("sft", dict(torch_dtype="bfloat16"), "take", 3, signal.SIGTERM, SystemExit, 3),
+        ("sft", dict(tuner_type="lora"), "evaluate", 2, signal.SIGINT, KeyboardInterrupt, 2),
+        ("dpo", dict(torch_dtype="bfloat16"), "on_pre_optimizer_step", 2, signal.SIGTERM, SystemExit, 3),
         ("dpo", dict(tuner_type="lora"), "on_prediction_step", 2, signal.SIGINT, KeyboardInterrupt, 2),
         ("kto", dict(save_only_model=True), "on_substep_end", 2, signal.SIGHUP, SystemExit, 2),
         ("rm", dict(tuner_type="lora"), "on_step_begin", 1, torch.OutOfMemoryError(), RunError, 1),
     ],
 )
 def test_a_stopped_stage_loses_no_step(train, job, tmp_path, capsys, method, more, hook, step, event, error, saved):
-    job |= more | (dict(adapters=save_adapter(job["model"], tmp_path / "adapter")) if method == "dpo" else {})
+    job |= more | (
+        dict(adapters=save_adapter(job["model"], tmp_path / "adapter"))
+        if method == "dpo" and "tuner_type" in more
+        else {}
+    )
     whole = train(method, **job | dict(output_dir=tmp_path / "whole", save_only_model=False))
     with pytest.MonkeyPatch.context() as patch, pytest.raises(error):
         disturb(patch, hook, step, event)
@@ -76,7 +84,7 @@ def stop_one_rank(job):
     if os.environ["RANK"] == "1":
         disturb(pytest.MonkeyPatch(), "on_pre_optimizer_step", 1, signal.SIGTERM)
     with pytest.raises(SystemExit):
-        rlft.sft(**job)
+        rlft.rlhf(rlhf_type="dpo", **job)
 
 
 @EXACT
@@ -86,7 +94,7 @@ def test_two_ranks_stay_together_over_a_save_and_a_signal_and_one_process_goes_o
     processes.run(2, tmp_path, stop_one_rank, job | dict(per_device_train_batch_size=1, ddp_timeout=60))
     job |= dict(per_device_train_batch_size=2)
     assert list(checkpoints_in(Path(job["output_dir"]))) == [1, 2]
-    runs = train("sft", **job | AUTO), train("sft", **job | dict(output_dir=tmp_path / "whole"))
+    runs = train("dpo", **job | AUTO), train("dpo", **job | dict(output_dir=tmp_path / "whole"))
     assert relative_error(*(tensors(run.checkpoint / "state", "exp_avg/") for run in runs)) < 0.03
 
 
@@ -104,9 +112,10 @@ def test_what_cannot_change_is_named(train, job):
             train(method, **job | AUTO | changes)
 
 
-def test_a_gradient_that_is_not_finite_never_reaches_the_weights(train, job):
+@pytest.mark.parametrize("method", ["sft", "dpo"])
+def test_a_gradient_that_is_not_finite_never_reaches_the_weights(train, job, method):
     with pytest.raises(RunError, match="not finite in 3 steps"):
-        train("sft", **job | dict(learning_rate=1e30, warmup_steps=0, save_steps=1, logging_steps=1))
+        train(method, **job | dict(learning_rate=1e30, warmup_steps=0, save_steps=1, logging_steps=1))
     run = Path(job["output_dir"])
     assert [bool(line.get("grad_norm")) for line in read_log(run) if "epoch" in line] == [True, False, False]
     torch.testing.assert_close(tensors(run / "last" / "state"), tensors(run / "checkpoint-1" / "state"), rtol=0, atol=0)

@@ -168,7 +168,7 @@ def test_small_updates_survive_bfloat16(train, model_dir):
 
 def test_what_trl_cannot_train_is_refused(train, tmp_path):
     with pytest.raises(UserError, match="LoRA on the head"):
-        train("sft", tuner_type="lora", target_modules=["lm_head", "q_proj"])
+        train("dpo", tuner_type="lora", target_modules=["lm_head", "q_proj"])
     with pytest.raises(UserError, match="no classifier for lfm2"):
         train("rm", model=save_model(tmp_path / "hybrid", "lfm2"))
 

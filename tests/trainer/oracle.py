@@ -10,6 +10,7 @@ from peft import PeftModel
 from transformers import AutoModelForCausalLM, AutoTokenizer, TrainerCallback
 from trl import GRPOConfig, GRPOTrainer
 
+from tests.engines import edit_completions
 from tests.trainer.runs import options, train, trained_gradients, trainer_for
 
 os.environ["TRL_EXPERIMENTAL_SILENCE"] = "1"
@@ -23,22 +24,26 @@ def both_gradients(model_dir, folder, ours=None, theirs=None, edit=None, adjust_
     """
     rollouts = []
     with trainer_for(options(model_dir, folder, **ours or {})) as trainer:
-        generate = trainer.sampler.engine.generate
+        engine = trainer.source.collector.engine
+        edit_completions(engine, lambda _, completion: (edit or replace)(completion))
+        step = engine.step
 
-        def record(requests, sampling):
-            completions = [(edit or replace)(completion) for completion in generate(requests, sampling)]
+        def record(requests):
+            completions = [completion for _, completion in step(requests)]
             rollouts.append(
                 {
-                    "prompt_ids": [list(request.prompt_ids) for request in requests],
+                    "prompt_ids": [list(request.prefix.token_ids) for request in requests],
                     "completion_ids": [completion.token_ids for completion in completions],
                     "logprobs": [completion.logprobs for completion in completions],
                 }
             )
-            return completions
+            return zip(requests, completions, strict=True)
 
-        trainer.sampler.engine.generate = record
+        engine.step = record
         actual = train(trainer)
-    return actual, _trl_gradients(trainer.args, Path(folder, "trl"), iter(rollouts), theirs or {}, adjust_trl)
+    return actual, _trl_gradients(
+        trainer.run.schedule.args, Path(folder, "trl"), iter(rollouts), theirs or {}, adjust_trl
+    )
 
 
 def _trl_gradients(args, folder, rollouts, overrides, adjust):

@@ -3,6 +3,7 @@
 import json
 import zlib
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -10,7 +11,7 @@ import torch
 from rlft.arguments.parsing import parse
 from rlft.arguments.rlhf import RLHFArguments
 from rlft.pipelines.prepare import prepare
-from rlft.pipelines.rlhf import grpo_trainer
+from rlft.pipelines.rlhf import open_trainer
 
 
 def checksum(completion_ids, **_):
@@ -52,8 +53,18 @@ def options(model_dir, folder, **overrides):
 
 @contextmanager
 def trainer_for(job_options):
-    with prepare(parse(RLHFArguments, job_options)) as job, grpo_trainer(job) as trainer:
+    with prepare(parse(RLHFArguments, job_options)) as job, open_trainer(job) as trainer:
         yield trainer
+
+
+def take(trainer):
+    """The next step's episodes."""
+    return trainer.take(trainer.run.schedule.episodes_in(trainer.run.step))
+
+
+def advantaged(episodes):
+    """Their samples, each with its episode's advantage."""
+    return [replace(sample, advantage=each.advantage) for each in episodes for sample in each.samples]
 
 
 def trained_gradients(model, gradients):
@@ -63,15 +74,15 @@ def trained_gradients(model, gradients):
 
 def train(trainer):
     """Run every step, and return each one's gradient, before clipping, by parameter name."""
-    gradients, step = [], trainer.optimizer.step
+    gradients, step = [], trainer.backend.optimizer.step
 
     def record(*arguments):
-        model = trainer.update.passes.policy.model
-        gradients.append(trained_gradients(model, [master.grad for master in trainer.optimizer.masters]))
+        model = trainer.backend.policies["policy"].model
+        gradients.append(trained_gradients(model, [master.grad for master in trainer.backend.optimizer.masters]))
         step(*arguments)
 
-    trainer.optimizer.step = record
-    while trainer.step < trainer.schedule.total_steps:
+    trainer.backend.optimizer.step = record
+    while trainer.run.step < trainer.run.schedule.total_steps:
         trainer.train_step()
     return gradients
 

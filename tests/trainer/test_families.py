@@ -57,7 +57,7 @@ def test_a_vision_tower_is_left_as_it_was(tmp_path, tuner):
     model = save_family(tmp_path / "model", "gemma3")
     with trainer_for(options(model, tmp_path, tuner_type=tuner, max_completion_length=4)) as trainer:
         trainer.train()
-        trained = [name for name, p in trainer.update.passes.policy.model.named_parameters() if p.requires_grad]
+        trained = [name for name, p in trainer.backend.policies["policy"].model.named_parameters() if p.requires_grad]
     assert trained and all("language_model" in name for name in trained)
     before, after = (AutoModelForCausalLM.from_pretrained(path).model for path in (model, tmp_path / "run" / "last"))
     torch.testing.assert_close(after.vision_tower.state_dict(), before.vision_tower.state_dict(), atol=0, rtol=0)

@@ -5,11 +5,11 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rlft.backends.splitting import pass_tokens, rank_share, split_into_passes
+from rlft.backends.splitting import micro_batches, rank_shares, tokens_in
+from rlft.data.sample import Prefix, Sample
 from rlft.errors import RunError
-from rlft.model.packing import Tokens
 from tests.tiny import save_model
-from tests.trainer.runs import gradients, options, relative_error, train, trainer_for
+from tests.trainer.runs import gradients, options, relative_error, take, train, trainer_for
 
 SPLITS = [
     dict(per_device_train_batch_size=2, gradient_accumulation_steps=4),
@@ -46,8 +46,8 @@ def test_skipping_rows_without_advantage_keeps_the_gradient(model_dir, tmp_path,
 
     def run(folder):
         with trainer_for(options(model_dir, folder, beta=0, reward_funcs=[first_group_is_flat])) as trainer:
-            computed = trainer.update.compute_gradient(trainer.experience.take(0)).logprobs
-            return len(computed), trainer.optimizer.gradient.clone()
+            computed = trainer.method.forward_backward(take(trainer)).logprobs
+            return len(computed), trainer.backend.optimizer.gradient.clone()
 
     rows, gradient = run(tmp_path / "skipped")
     monkeypatch.setattr("rlft.arguments.objective.ObjectiveArguments.needs_advantage", False)
@@ -58,12 +58,12 @@ def test_skipping_rows_without_advantage_keeps_the_gradient(model_dir, tmp_path,
 
 def limit_memory(trainer, most_tokens):
     """Run out of memory in a large pass, after part of its gradient has been added."""
-    policy = trainer.update.passes.policy
+    policy = trainer.backend.policies["policy"]
     learn = policy.learn
 
     def limited(rows, *arguments, **settings):
         output = learn(rows, *arguments, **settings)
-        if pass_tokens(rows, policy.packed) > most_tokens:
+        if tokens_in(rows, policy.packed) > most_tokens:
             raise torch.OutOfMemoryError
         return output
 
@@ -96,7 +96,7 @@ groups = st.lists(st.tuples(st.integers(1, 50), st.lists(st.integers(1, 50), min
 
 def make_rows(shapes):
     return [
-        Tokens((number,) * prompt, torch.zeros(length), torch.ones(length))
+        Sample.of(Prefix.of((number,) * prompt), [0] * length)
         for number, (prompt, lengths) in enumerate(shapes)
         for length in lengths
     ]
@@ -105,17 +105,17 @@ def make_rows(shapes):
 @given(groups, st.booleans(), st.integers(1, 300), st.none() | st.integers(1, 5))
 def test_passes_hold_every_row_once_within_their_limits(shapes, packed, max_tokens, max_rows):
     rows = make_rows(shapes)
-    passes = split_into_passes(rows, packed, max_tokens, max_rows)
+    passes = micro_batches(rows, packed, max_tokens, max_rows)
     assert sorted(id(row) for part in passes for row in part) == sorted(map(id, rows))
     for part in passes:
-        assert len(part) == 1 or pass_tokens(part, packed) <= max_tokens
+        assert len(part) == 1 or tokens_in(part, packed) <= max_tokens
         assert len(part) <= (max_rows or len(rows))
 
 
 @given(groups, st.integers(1, 5))
 def test_ranks_get_every_row_once_and_equal_tokens(shapes, ranks):
     rows = make_rows(shapes)
-    shares = [rank_share(rows, False, rank, ranks) for rank in range(ranks)]
+    shares = rank_shares(rows, False, ranks)
     assert [row for share in shares for row in share] == rows
     for share in shares:
         assert abs(sum(map(len, share)) - sum(map(len, rows)) / ranks) <= max(map(len, rows), default=0)

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.trainer.runs import options, trainer_for
+from tests.trainer.runs import options, take, trainer_for
 
 
 @pytest.mark.parametrize("times, flat_draws, draws_made, with_spread", [(1, 9, 2, 0), (5, 9, 6, 0), (5, 4, 5, 2)])
@@ -20,5 +20,5 @@ def test_the_extra_draws_stop_at_the_limit_or_with_enough_spread(
     )
     with trainer_for(options(model_dir, tmp_path, **settings)) as trainer:
         draws.clear()
-        rows = trainer.experience.take(0)
+        rows = take(trainer)
     assert (len(draws), len(rows), sum(row.advantage > 0 for row in rows)) == (draws_made, 8, with_spread)

@@ -13,9 +13,10 @@ import rlft
 from rlft.arguments.parsing import parse
 from rlft.arguments.rlhf import RLHFArguments
 from rlft.errors import RunError, UserError
-from rlft.run.schedule import Schedule
+from rlft.run.schedule import OnlineSchedule
+from tests.engines import edit_completions
 from tests.tiny import END, EOS, save_model
-from tests.trainer.runs import checksum, options, read_log, save_adapter, train, trainer_for
+from tests.trainer.runs import advantaged, checksum, options, read_log, save_adapter, take, train, trainer_for
 
 
 def shorter(completion_ids, **_):
@@ -61,7 +62,7 @@ def test_a_checkpoint_gives_the_live_logits(tmp_path, tuner, loader):
     ids = torch.arange(4, 20)[None]
     with trainer_for(options(tied, tmp_path, tuner_type=tuner, sync_ref_model=True)) as trainer:
         trainer.train()
-        live = trainer.update.passes.policy.model.cpu()(ids).logits
+        live = trainer.backend.policies["policy"].model.cpu()(ids).logits
     assert not torch.allclose(AutoModelForCausalLM.from_pretrained(tied)(ids).logits, live, atol=1e-4)
     torch.testing.assert_close(loader.from_pretrained(tmp_path / "run" / "last")(ids).logits, live)
 
@@ -94,22 +95,25 @@ def test_a_named_reference_scores_like_its_plain_forward(model_dir, tmp_path, tu
         path = save_adapter(model_dir, tmp_path / "other")
         plain = AutoPeftModelForCausalLM.from_pretrained(path)
     with trainer_for(options(model_dir, tmp_path, tuner_type=tuner, temperature=0.6, **{named: path})) as trainer:
-        for row in trainer.experience.take(0):
-            ids = torch.tensor([*row.prompt_ids, *row.token_ids])
+        for row in advantaged(take(trainer)):
+            ids = torch.tensor([*row.prefix.token_ids, *row.token_ids])
             expected = (plain(ids[None]).logits[0, :-1] / 0.6).log_softmax(-1).gather(1, ids[1:, None])[:, 0]
-            torch.testing.assert_close(row.ref_logprobs, expected[-len(row.token_ids) :], atol=1e-4, rtol=0)
+            torch.testing.assert_close(
+                torch.tensor(row.ref_logprobs), expected[-len(row.token_ids) :], atol=1e-4, rtol=0
+            )
 
 
 @pytest.mark.parametrize("tuner", ["full", "lora"])
 def test_the_reference_follows_the_policy(model_dir, tmp_path, tuner):
     settings = dict(sync_ref_model=True, ref_model_sync_steps=2, ref_model_mixup_alpha=0.25, max_steps=2)
     with trainer_for(options(model_dir, tmp_path, tuner_type=tuner, **settings)) as trainer:
-        start = [own.clone() for own, _ in trainer.reference.followers]
+        start = [own.clone() for own, _ in trainer.backend.reference.followers]
         train(trainer)
         assert any(
-            not torch.equal(first, own) for first, (own, _) in zip(start, trainer.reference.followers, strict=True)
+            not torch.equal(first, own)
+            for first, (own, _) in zip(start, trainer.backend.reference.followers, strict=True)
         )
-        for first, (own, live) in zip(start, trainer.reference.followers, strict=True):
+        for first, (own, live) in zip(start, trainer.backend.reference.followers, strict=True):
             torch.testing.assert_close(own, 0.75 * first + 0.25 * live.detach())
 
 
@@ -126,7 +130,8 @@ def test_trained_tokens_are_the_sampled_ones(tmp_path):
     (model / "generation_config.json").write_text(json.dumps(dict(eos_token_id=stops, do_sample=True, top_k=1)))
     settings = dict(stop_words=[], max_completion_length=4, per_device_train_batch_size=32)
     with trainer_for(options(str(model), tmp_path, **settings)) as trainer:
-        rows = trainer.experience.take(0)
+        rows = advantaged(take(trainer))
+        trainer.source.catch_up()
     reasons = [line["finish_reason"] for line in read_log(tmp_path / "run", "completions.jsonl")]
     assert set(reasons) == {"stop", "length"} and len({tuple(row.token_ids.tolist()) for row in rows[:4]}) == 4
     for row, reason in zip(rows, reasons, strict=True):
@@ -136,7 +141,7 @@ def test_trained_tokens_are_the_sampled_ones(tmp_path):
 
 def test_an_on_policy_step_needs_no_old_policy_pass(model_dir, tmp_path):
     with trainer_for(options(model_dir, tmp_path, beta=0, num_iterations=2, max_steps=3)) as trainer:
-        trainer.update.passes.policy.score = None
+        trainer.backend.policies["policy"].read = None
         assert len(train(trainer)) == 3
 
 
@@ -151,9 +156,9 @@ def test_kl_in_reward_moves_the_advantages(model_dir, tmp_path):
     other = save_model(tmp_path / "other", seed=5)
     settings = dict(ref_model=other, kl_in_reward=True, scale_rewards="none", beta=0.5)
     with trainer_for(options(model_dir, tmp_path, **settings)) as trainer:
-        rows = trainer.experience.take(0)[:4]
+        rows = advantaged(take(trainer))[:4]
     rewards = torch.tensor(checksum([row.token_ids.tolist() for row in rows]))
-    rewards -= 0.5 * torch.stack([(row.rollout_logprobs - row.ref_logprobs).sum() for row in rows])
+    rewards -= 0.5 * torch.tensor([(row.rollout_logprobs - row.ref_logprobs).sum() for row in rows])
     assert [row.advantage for row in rows] == pytest.approx((rewards - rewards.mean()).tolist(), abs=1e-3)
 
 
@@ -169,7 +174,7 @@ def test_dynamic_sampling_is_bounded(model_dir, tmp_path, flat_draws, expected_d
         options(model_dir, tmp_path, dynamic_sample=True, reward_funcs=[one_group_with_spread])
     ) as trainer:
         draws.clear()
-        rows = trainer.experience.take(0)
+        rows = take(trainer)
     assert (len(rows), len(draws)) == (8, expected_draws)
     assert sum(row.advantage > 0 for row in rows) == groups_with_spread
 
@@ -189,10 +194,8 @@ def test_a_step_without_loss_tokens_is_harmless(model_dir, tmp_path):
 
 def test_an_engine_with_other_weights_stops_the_run_before_the_update(model_dir, tmp_path):
     with trainer_for(options(model_dir, tmp_path)) as trainer:
-        generate, model = trainer.sampler.engine.generate, trainer.update.passes.policy.model
-        trainer.sampler.engine.generate = lambda *a: [
-            replace(c, logprobs=[p - 1 for p in c.logprobs]) for c in generate(*a)
-        ]
+        model = trainer.backend.weights.module
+        edit_completions(trainer.source.collector.engine, lambda _, c: replace(c, logprobs=[p - 1 for p in c.logprobs]))
         before = weights(model)
         with pytest.raises(RunError, match="other weights"):
             trainer.train_step()
@@ -201,12 +204,12 @@ def test_an_engine_with_other_weights_stops_the_run_before_the_update(model_dir,
 
 def test_a_gradient_that_is_not_finite_never_reaches_the_weights(model_dir, tmp_path):
     with trainer_for(options(model_dir, tmp_path, max_steps=9)) as trainer:
-        model = trainer.update.passes.policy.model
+        model = trainer.backend.policies["policy"].model
         model.model.norm.weight.register_hook(lambda gradient: gradient * math.nan)
         before = weights(model)
         with pytest.raises(RunError, match="not finite"):
             train(trainer)
-        assert trainer.step == 2 and torch.equal(weights(model), before)
+        assert trainer.run.step == 2 and torch.equal(weights(model), before)
 
 
 def test_small_updates_survive_bfloat16(model_dir, tmp_path):
@@ -214,7 +217,7 @@ def test_small_updates_survive_bfloat16(model_dir, tmp_path):
     settings = dict(torch_dtype="bfloat16", learning_rate=1e-3, adam_epsilon=1e-8, max_steps=10, beta=0)
     with trainer_for(options(model_dir, tmp_path, **settings)) as trainer:
         train(trainer)
-        assert (trainer.update.passes.policy.model.model.norm.weight != 1).any()
+        assert (trainer.backend.policies["policy"].model.model.norm.weight != 1).any()
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
@@ -235,11 +238,15 @@ def test_qlora_trains(model_dir, tmp_path):
 def test_learning_rates_are_those_of_transformers(model_dir, tmp_path, kind):
     args = parse(RLHFArguments, options(model_dir, tmp_path, lr_scheduler_type=kind, warmup_ratio=0.25, max_steps=10))
     rate = get_scheduler(kind, torch.optim.SGD([torch.zeros(1)], lr=0.1), 3, 10).lr_lambdas[0]
-    assert [Schedule(args, 9).learning_rate(i) for i in range(10)] == pytest.approx([0.1 * rate(i) for i in range(10)])
+    assert [OnlineSchedule(args, 9).learning_rate(i) for i in range(10)] == pytest.approx(
+        [0.1 * rate(i) for i in range(10)]
+    )
 
 
 def test_each_epoch_takes_each_prompt_at_most_once_in_a_new_order(model_dir, tmp_path):
-    schedule = Schedule(parse(RLHFArguments, options(model_dir, tmp_path, max_steps=-1, save_strategy="epoch")), 11)
-    epochs = [[i for start in range(e, e + 10, 2) for i in schedule.prompt_indices(start)] for e in (0, 10)]
+    schedule = OnlineSchedule(
+        parse(RLHFArguments, options(model_dir, tmp_path, max_steps=-1, save_strategy="epoch")), 11
+    )
+    epochs = [[i for start in range(e, e + 10, 2) for i in schedule.rows_at(start)] for e in (0, 10)]
     assert all(len(set(epoch)) == 10 for epoch in epochs) and epochs[0] != epochs[1]
     assert [step for step in range(1, schedule.total_steps + 1) if schedule.saves(step)] == [5, 10, 15]

@@ -5,13 +5,17 @@ import textwrap
 from contextlib import contextmanager
 from pathlib import Path
 
+import pytest
 import trl
 
 from rlft.arguments.parsing import parse
 from rlft.arguments.rlhf import RLHFArguments
-from rlft.engines.engine import Completion
+from rlft.data.episode import Episode
+from rlft.engines.engine import Completion, Engine
 from rlft.pipelines.prepare import prepare
 from rlft.pipelines.prompting import sampling_of
+from rlft.runtime.event_loop import EventLoop
+from rlft.runtime.mesh import Mesh
 from tests.tiny import make_model, make_tokenizer
 from tests.trainer.runs import checksum
 
@@ -46,20 +50,23 @@ def job_options(model, folder, rows, plugin="", **options):
     return paths | fixed | options
 
 
-class Scripted:
+class Scripted(Engine):
     """Gives the replies of the script whose question is in the prompt, in order, and records what it was asked."""
 
     def __init__(self, tokenizer, scripts, stop):
+        super().__init__(Mesh())
         self.tokenizer, self.stop = tokenizer, stop
         self.scripts = {question: iter(replies) for question, replies in scripts.items()}
         self.calls = []
 
-    def generate(self, requests, sampling):
-        self.calls.append((requests, sampling))
-        return [self._reply(request, sampling.max_tokens) for request in requests]
+    def step(self, new):
+        self.calls.append(new)
+        return [(request, self._reply(request, request.sampling.max_tokens)) for request in new]
 
     def question(self, request):
-        return next(question for question in self.scripts if question in self.tokenizer.decode(request.prompt_ids))
+        return next(
+            question for question in self.scripts if question in self.tokenizer.decode(request.prefix.token_ids)
+        )
 
     def _reply(self, request, most):
         reply = next(self.scripts[self.question(request)])
@@ -69,20 +76,35 @@ class Scripted:
 
 @contextmanager
 def playing(model, folder, scripts, plugin="", stop="<|im_end|>", columns=None, **options):
-    """Yields the job, the engine, and one trajectory per script."""
+    """Yields the job, the engine, and one episode per script."""
     rows = [{"question": question} | (columns or {}) for question in scripts]
     with prepare(parse(RLHFArguments, job_options(model, folder, rows, plugin, **options))) as job:
         engine, sampling = (
             Scripted(job.tokenizer, scripts, stop),
             sampling_of(job.args.sampling, job.args.model, job.tokenizer),
         )
-        yield job, engine, job.turns.play(engine, sampling, list(zip(job.prompts, range(99), strict=False)), list)
+        episodes = [Episode(place, place, prompt=prompt, seed=place) for place, prompt in enumerate(job.prompts)]
+        loop = EventLoop()
+        try:
+            engine.finish(loop.start(job.harness.play(episode, engine, sampling) for episode in episodes))
+        finally:
+            loop.close(10)
+        yield job, engine, episodes
 
 
 def play(*arguments, **options):
-    with playing(*arguments, **options) as (job, engine, trajectories):
-        return job.tokenizer, engine, trajectories
+    with playing(*arguments, **options) as (job, engine, episodes):
+        return job.tokenizer, engine, episodes
 
 
-def trained_text(tokenizer, trajectory):
-    return tokenizer.decode([i for i, kept in zip(trajectory.token_ids, trajectory.loss_mask, strict=True) if kept])
+def mask_of(episode):
+    return episode.samples[0].loss_mask.tolist()
+
+
+def assert_logprobs_are_the_engines(episode):
+    (sample,) = episode.samples
+    assert sample.rollout_logprobs.tolist() == pytest.approx((-sample.token_ids[sample.loss_mask] / 1000).tolist())
+
+
+def trained_text(tokenizer, episode):
+    return tokenizer.decode([i for i, kept in zip(episode.token_ids, mask_of(episode), strict=True) if kept])

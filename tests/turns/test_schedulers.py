@@ -6,7 +6,7 @@ import textwrap
 import pytest
 
 from rlft.errors import RunError, UserError
-from tests.turns.helpers import play, playing, trained_text
+from tests.turns.helpers import assert_logprobs_are_the_engines, play, playing, trained_text
 
 END, NEXT = "<|im_end|>", "<|im_end|>\n<|im_start|>assistant\n"
 GUESSING = """
@@ -91,7 +91,7 @@ def play_mine(model, folder, replies, step, more="", **options):
 def test_what_a_step_adds_is_read_but_not_trained(qwen, tmp_path, step, read, trained, last):
     played, *texts = play_mine(qwen, tmp_path, ["<think>a</think>b", "c"], step)
     assert texts == [read, trained] and played.replies[-1]["content"] == last
-    assert played.logprobs == [-i / 1000 * kept for i, kept in zip(played.token_ids, played.loss_mask, strict=True)]
+    assert_logprobs_are_the_engines(played)
 
 
 def test_a_cut_reply_is_closed_by_the_template_and_hooks_decide_the_end(qwen, tmp_path):
@@ -139,9 +139,9 @@ def test_an_environment_gives_the_prompt_and_the_last_reward(qwen, tmp_path):
     scripts = {"Q1": ["1", "7"], "Q2": ["1", "2", "3", "7"]}
     options = dict(multi_turn_scheduler="gym_scheduler", max_turns=3, reward_funcs="format", reward_weights=[0.5, 2])
     with playing(qwen, tmp_path, scripts, GUESSING, columns=GAME, **options) as (job, _, played):
-        scores = job.rewards.score([t.as_sample(prompt) for t, prompt in zip(played, job.prompts, strict=True)], 0, 1)
+        scores = job.rewards.score(played, 0, 1)
     assert (job.rewards.names, scores) == (["format", "gym_reward"], [[0, 0.75], [0, -0.75]])
-    assert job.tokenizer.decode(played[0].prompt_ids + played[0].token_ids) == (
+    assert job.tokenizer.decode(list(played[0].prompt.token_ids) + played[0].token_ids) == (
         f"<|im_start|>system\nDigits.{END}\n<|im_start|>user\nGuess for Q1{NEXT}"
         f"1{END}\n<|im_start|>user\nNo.{NEXT}7{END}"
     )
@@ -155,7 +155,7 @@ def test_env_config_may_be_a_cell_of_json_and_a_system_prompt_fills_in(qwen, tmp
     options = dict(columns=columns, gym_env="guess", system="Be brief.")
     tokenizer, _, (played,) = play(qwen, tmp_path, {"Q1": ["1", "7"]}, GUESSING, **options)
     assert (
-        tokenizer.decode(played.prompt_ids)
+        tokenizer.decode(list(played.prompt.token_ids))
         == f"<|im_start|>system\n{system}{END}\n<|im_start|>user\nGuess for Q1{NEXT}"
     )
     assert [message["content"] for message in played.replies] == ["1", "No.", "7"]

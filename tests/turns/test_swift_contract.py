@@ -11,7 +11,7 @@ from rlft.arguments.rlhf import RLHFArguments
 from rlft.errors import RunError, UserError
 from rlft.pipelines.prepare import prepare
 from rlft.plugins import find_named, load_file
-from rlft.rewards import Sample
+from tests.episodes import reply_to
 from tests.turns.helpers import call, job_options, playing, save_chat_model
 
 QWEN = {"role": "system", "content": "You are Qwen, created by Alibaba Cloud. You are a helpful assistant."}
@@ -64,15 +64,15 @@ def one_turn(model, folder, step=0, **options):
     rows = [{"question": f"Q{i}", "solution": str(i)} for i in range(4)]
     options = job_options(model, folder, rows, RECORDER, reward_funcs="record", reward_workers=0, **options)
     with prepare(parse(RLHFArguments, options | {"dataset_shuffle": False})) as job:
-        samples = [Sample(prompt, [7, 8, 9], "Hi", "stop") for prompt in job.prompts[:2] for _ in range(2)]
-        job.rewards.score(samples, step, job.schedule.total_steps)
+        samples = [reply_to(prompt, [7, 8, 9], "Hi", "stop") for prompt in job.prompts[:2] for _ in range(2)]
+        job.rewards.score(samples, step, job.course.schedule.total_steps)
     return load_file(options["external_plugins"]).seen
 
 
 def turns(model, folder, scheduler, replies, **options):
     options |= {"reward_funcs": "record", "multi_turn_scheduler": scheduler, "max_turns": 2}
     with playing(model, folder, {"Q1": replies}, RECORDER, **options) as (job, _, (played,)):
-        job.rewards.score([played.as_sample(job.prompts[0])], 0, 1)
+        job.rewards.score([played], 0, 1)
     return load_file(f"{folder}/plugin.py").seen, lambda text: job.tokenizer.encode(text, add_special_tokens=False)
 
 

@@ -8,7 +8,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rlft.errors import UserError
-from tests.turns.helpers import call, play, playing, save_chat_model, trained_text
+from tests.turns.helpers import (
+    assert_logprobs_are_the_engines,
+    call,
+    mask_of,
+    play,
+    playing,
+    save_chat_model,
+    trained_text,
+)
 
 END = "<|im_end|>"
 
@@ -33,8 +41,8 @@ def echo(text: str, times: int = 1) -> str:
     return text * times
 
 
-def observations(trajectory):
-    return [message["content"] for message in trajectory.replies if message["role"] == "tool"]
+def observations(episode):
+    return [message["content"] for message in episode.replies if message["role"] == "tool"]
 
 
 def test_sampled_ids_are_kept_and_only_they_are_trained(qwen, tmp_path):
@@ -48,13 +56,13 @@ def test_sampled_ids_are_kept_and_only_they_are_trained(qwen, tmp_path):
         "<|im_start|>assistant\n"
     )
     last = tokenizer.encode("10" + END)
-    assert '"name": "add"' in tokenizer.decode(played.prompt_ids)
+    assert '"name": "add"' in tokenizer.decode(list(played.prompt.token_ids))
     assert played.token_ids == spelled + tokenizer.encode(seam) + last
-    assert played.loss_mask == [True] * len(spelled) + [False] * len(tokenizer.encode(seam)) + [True] * len(last)
-    assert played.logprobs == [-i / 1000 * kept for i, kept in zip(played.token_ids, played.loss_mask, strict=True)]
+    assert mask_of(played) == [True] * len(spelled) + [False] * len(tokenizer.encode(seam)) + [True] * len(last)
+    assert_logprobs_are_the_engines(played)
     assert played.reply_ids == [spelled, last]
-    (one,), (two,) = (requests for requests, _ in engine.calls)
-    assert list(two.prompt_ids) == played.prompt_ids + played.token_ids[: -len(last)]
+    (one,), (two,) = engine.calls
+    assert list(two.prefix.token_ids) == list(played.prompt.token_ids) + played.token_ids[: -len(last)]
     assert one.seed == 0 != two.seed
     assert played.infos == {"tool_calls": 2, "tool_failures": 0, "num_turns": 2}
 
@@ -81,7 +89,7 @@ def test_a_family_reads_its_result_as_its_own_template_writes_it(template, stops
         reply, _, seam = whole.removeprefix(job.tokenizer.decode(job.prompts[0].token_ids)).partition(stops[0])
     tokenizer, engine, (played,) = play(model, tmp_path, {"Q1": [reply, "x"]}, tools=[add], stop=stops[0], max_turns=2)
     assert observations(played) == ["42"] and "42" in seam
-    assert tokenizer.decode(engine.calls[1][0][0].prompt_ids) == whole
+    assert tokenizer.decode(engine.calls[1][0].prefix.token_ids) == whole
 
 
 def test_every_mistake_and_failure_becomes_an_observation(qwen, tmp_path):
@@ -133,7 +141,7 @@ def test_a_late_coroutine_is_cancelled(qwen, tmp_path):
 
 
 def test_a_slow_tool_stalls_no_other_trajectory(qwen, tmp_path):
-    """The slow call only returns once the other trajectory has reached its third turn."""
+    """The slow call only returns once the other episode has reached its third turn."""
     reached = threading.Event()
 
     def slow() -> bool:
@@ -189,10 +197,10 @@ def test_no_trajectory_or_request_passes_the_limit(qwen, tmp_path, scope):
     scripts = {f"Q{size}?": [call("echo", text="x", times=size)] * 99 for size in sizes}
     options = dict(tools=[echo], max_length=1200, max_completion_length=300, completion_length_limit_scope=scope)
     _, engine, played = play(qwen, tmp_path, scripts, **options)
-    assert all(len(r.prompt_ids) + sampling.max_tokens <= 1500 for requests, sampling in engine.calls for r in requests)
+    assert all(r.prefix.length + r.sampling.max_tokens <= 1500 for requests in engine.calls for r in requests)
     for each in played:
-        assert each.finish_reason == "length" and each.loss_mask[-1] and each.replies[-1]["role"] == "assistant"
-        assert len(each.token_ids) <= (300 if scope == "total" else 1500 - len(each.prompt_ids))
+        assert each.finish_reason == "length" and mask_of(each)[-1] and each.replies[-1]["role"] == "assistant"
+        assert len(each.token_ids) <= (300 if scope == "total" else 1500 - len(list(each.prompt.token_ids)))
     assert played[0].infos["num_turns"] > 1 == played[-1].infos["num_turns"]
     assert (len(played[0].token_ids) > 300) == (scope == "per_round")
 
@@ -206,7 +214,7 @@ def test_rewards_see_the_conversation(qwen, tmp_path):
 
     scripts = {"Q1": [call("add", a=1, b=2), "3"]}
     with playing(qwen, tmp_path, scripts, tools=[add], reward_funcs=[reward]) as (job, _, (played,)):
-        job.rewards.score([played.as_sample(job.prompts[0])], 0, 1)
+        job.rewards.score([played], 0, 1)
     (messages,) = seen["messages"]
     assert [(m["role"], m["content"]) for m in messages] == [
         ("user", "Q1"),

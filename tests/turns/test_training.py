@@ -3,6 +3,7 @@
 from pathlib import Path
 from statistics import fmean
 
+import numpy as np
 import pytest
 import torch
 
@@ -10,7 +11,7 @@ import rlft
 from rlft_cli.recipe import read_recipe
 from tests.distributed import processes
 from tests.servers.helpers import Deployment
-from tests.trainer.runs import read_log, relative_error, train, trainer_for
+from tests.trainer.runs import advantaged, read_log, relative_error, take, train, trainer_for
 from tests.turns.calculator import save_apprentice
 from tests.turns.helpers import job_options
 
@@ -33,22 +34,20 @@ def recipe(apprentice, tmp_path, monkeypatch):
 
 
 def assert_learns(options, summary=max, limit=ROUNDING):
-    """Held-out reward rises, and the engine agrees with the trainer on each turn of each trajectory."""
+    """Held-out reward rises, and the engine agrees with the trainer on each turn of each episode."""
     gaps = []
     with trainer_for(options | {"learning_rate": 1e-3}) as trainer:
-        compute = trainer.update.compute_gradient
+        compute = trainer.method.forward_backward
 
-        def record(rows, meanwhile):
-            scores, _ = trainer.update.passes.score(rows, 1.0)
-            for row, own in zip(rows, scores, strict=True):
-                starts = row.loss_mask & ~torch.cat([torch.tensor([False]), row.loss_mask[:-1]])
-                turns = starts.cumsum(0)[row.loss_mask]
-                gaps.extend(zip(turns.tolist(), (own - row.rollout_logprobs).abs().tolist(), strict=True))
-            return compute(rows, meanwhile)
+        def record(episodes, meanwhile):
+            for row, own in zip(rows := advantaged(episodes), trainer.method.scores(rows).logprobs, strict=True):
+                turns = (row.loss_mask & ~np.r_[False, row.loss_mask[:-1]]).cumsum()[row.loss_mask]
+                gaps.extend(zip(turns.tolist(), abs(own - row.rollout_logprobs).tolist(), strict=True))
+            return compute(episodes, meanwhile)
 
-        trainer.update.compute_gradient = record
+        trainer.method.forward_backward = record
         trainer.train()
-    first, last = trainer.evaluations[0], trainer.evaluations[-1]
+    first, last = trainer.run.progress.evaluations[0], trainer.run.progress.evaluations[-1]
     by_turn = {turn: summary(gap for own, gap in gaps if own == turn) for turn in dict(gaps)}
     print(f"held-out reward {first.reward:.2f} -> {last.reward:.2f}, {summary.__name__} gap by turn {by_turn}")
     assert 0.05 < first.reward < 0.5 and last.reward > 0.8
@@ -65,7 +64,7 @@ def test_a_model_learns_to_use_the_calculator(recipe):
 @pytest.mark.gpu
 def test_it_learns_in_bfloat16_on_the_fused_decoder(recipe):
     trainer = assert_learns(recipe | {"torch_dtype": "bfloat16"}, fmean, 0.03)
-    assert trainer.sampler.engine.decoder_type.__name__ == "FusedDecoder"
+    assert trainer.source.collector.engine.decoder_type.__name__ == "FusedDecoder"
 
 
 @pytest.mark.vllm
@@ -85,15 +84,15 @@ def test_it_learns_on_a_vllm_server(recipe, apprentice, tmp_path):
 
 def test_the_gradient_is_that_of_the_sampled_tokens_alone(recipe):
     with trainer_for(recipe | {"tuner_type": "full", "loss_type": "dapo", "max_steps": 1}) as trainer:
-        model, rows = trainer.update.passes.policy.model, trainer.experience.take(0)
+        model, rows = trainer.backend.policies["policy"].model, advantaged(episodes := take(trainer))
         assert any(row.advantage and not row.loss_mask.all() for row in rows)
         plain = type(model).from_pretrained(recipe["model"]).to(model.device)
         for row in rows:
-            ids = torch.tensor([*row.prompt_ids, *row.token_ids], device=model.device)
+            ids = torch.tensor([*row.prefix.token_ids, *row.token_ids], device=model.device)
             logprobs = plain(ids[None]).logits[0, :-1].log_softmax(-1).gather(1, ids[1:, None])[:, 0].cpu()
-            sampled = logprobs[len(row.prompt_ids) - 1 :][row.loss_mask]
+            sampled = logprobs[len(row.prefix.token_ids) - 1 :][row.loss_mask]
             (-row.advantage * sampled.sum() / sum(each.loss_tokens for each in rows)).backward()
-        trainer.experience.queue = rows
+        trainer.buffer = episodes
         (gradient,) = train(trainer)
     assert relative_error(gradient, {name: p.grad.cpu() for name, p in plain.named_parameters()}) < 1e-3
 
@@ -106,8 +105,8 @@ def test_a_student_learns_from_a_teacher_over_its_own_turns(recipe, tmp_path):
     assert last.metrics["eval_num_turns"] > 1 and last.metrics["eval_divergence"] < first.metrics["eval_divergence"] / 2
 
 
-def test_two_ranks_play_the_same_trajectories_as_one(recipe, tmp_path):
-    """One prompt a step leaves a rank with no trajectories, and a sharded model needs it in every engine call."""
+def test_two_ranks_play_the_same_episodes_as_one(recipe, tmp_path):
+    """One prompt a step leaves a rank with no episodes, and a sharded model needs it in every engine call."""
     batch = {"per_device_train_batch_size": 8, "batch_devices": 1, "max_steps": 2, "split_dataset_ratio": 0}
     alone = recipe | batch | {"tuner_type": "full", "tool_workers": 0}
     rlft.rlhf(**alone)

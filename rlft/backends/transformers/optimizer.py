@@ -102,6 +102,8 @@ class Optimizer:
 
     def load_state(self, state: dict[str, Any]) -> None:
         """Also allocates the moments, which the caller fills through `tensors`."""
+        if "scaler" in state:  # in format 1, SFT ran on TRL's trainer
+            state = {"steps": int(max(state["steps"])), "loss_scale": None, "finite_steps": 0}
         self._steps, self._finite_steps = state["steps"], state["finite_steps"]
         if self.scales_loss:
             self.loss_scale = state["loss_scale"] or FIRST_LOSS_SCALE

@@ -2,21 +2,26 @@
 
 import logging
 import random
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
 
 import torch
 from peft import PeftModel
 from torch.nn.attention import sdpa_kernel
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
+from rlft.data.sample import Prefix
+from rlft.engines.embedded.batching import Decoder, generate
 from rlft.engines.embedded.forward import Forward
 from rlft.engines.embedded.stock import CachedDecoder, PlainDecoder
-from rlft.engines.embedded.wave import Decoder, generate
-from rlft.engines.engine import Completion, Request, Sampling
+from rlft.engines.engine import Completion, Engine, Request, Sampling
 from rlft.errors import CollectiveError, RunError
 from rlft.model.attention import SDPA_KERNELS
 from rlft.model.memory import free_bytes
 from rlft.model.overrides import overridden
+from rlft.runtime.mesh import Mesh
 
 logger = logging.getLogger(__name__)
 
@@ -27,42 +32,48 @@ FULL_PRECISION_GAP, HALF_PRECISION_GAP = 0.01, 0.2
 DecoderType = Callable[[Forward], Decoder]
 
 
-class EmbeddedEngine:
-    """Samples from the live training model. It never writes to the weights, and keeps no cache or copy of them."""
+class EmbeddedEngine(Engine):
+    """Samples from the live training model. It never writes to the weights, and keeps no cache or copy while asleep."""
 
-    def __init__(self, model: PreTrainedModel | PeftModel, tokenizer: PreTrainedTokenizerBase) -> None:
+    def __init__(
+        self, model: PreTrainedModel | PeftModel, tokenizer: PreTrainedTokenizerBase, mesh: Mesh | None = None
+    ) -> None:
+        super().__init__(mesh or Mesh())
         self.model, self.tokenizer = model, tokenizer
-        self.decoder_type: DecoderType | None = None  # of the last call
+        self.decoder_type: DecoderType | None = None  # since it last woke
         self._agrees: dict[DecoderType, bool] = {}
 
-    def sync_weights(self) -> None:
-        """Nothing to do: each `generate` reads the weights anew."""
-
-    def close(self) -> None:
-        """Nothing to do: each `generate` frees what it took."""
-
-    @torch.no_grad()
-    def generate(self, requests: Sequence[Request], sampling: Sampling) -> list[Completion]:
+    @contextmanager
+    def awake(self) -> Iterator[None]:
         live = Forward(self.model)
-        with sdpa_kernel(SDPA_KERNELS):
+        with torch.no_grad(), sdpa_kernel(SDPA_KERNELS):
             merged = live.merged()
             self.decoder_type = self._choose(merged, live)
-            try:
-                completions = self._generate(self.decoder_type, merged, requests, sampling)
-            except RunError as error:
-                if not isinstance(error, CollectiveError):
-                    live.finish()  # the other ranks decode on, and only then learn of it
-                raise
             live.finish()
-        return completions
+            self._forward, self._decoder, self.lockstep = merged, self.decoder_type(merged), bool(merged.sharded)
+        try:
+            yield
+        finally:
+            del self._forward, self._decoder
 
-    def _generate(
-        self, decoder_type: DecoderType, forward: Forward, requests: Sequence[Request], sampling: Sampling
-    ) -> list[Completion]:
-        decoder = decoder_type(forward)
+    @torch.no_grad()
+    def step(self, new: list[Request]) -> Iterator[tuple[Request, Completion]]:
+        alike: dict[Sampling, list[Request]] = defaultdict(list)
+        for request in new:
+            alike[replace(request.sampling, max_tokens=0)].append(request)
+        try:
+            for requests in alike.values():
+                yield from zip(requests, self._generate(self._decoder, self._forward, requests), strict=True)
+        except RunError as error:
+            if not isinstance(error, CollectiveError):
+                self._forward.finish()  # the other ranks decode on, and only then learn of it
+            raise
+        self._forward.finish()
+
+    def _generate(self, decoder: Decoder, forward: Forward, requests: Sequence[Request]) -> list[Completion]:
         budget = int(MEMORY_SHARE * free_bytes(forward.device))
-        with overridden(forward.faster_linears()):
-            return generate(decoder, requests, sampling, self.tokenizer, budget)
+        with overridden(forward.faster_linears()), sdpa_kernel(SDPA_KERNELS):
+            return generate(decoder, requests, self.tokenizer, budget)
 
     def _choose(self, merged: Forward, live: Forward) -> DecoderType:
         for candidate in _candidates(merged):
@@ -79,14 +90,14 @@ class EmbeddedEngine:
         """Sample a few tokens for uneven and shared prompts, and say what differs from the plain forward."""
         rng, sampling = random.Random(0), Sampling(max_tokens=4)
         short, long = (tuple(rng.choices(range(live.config.vocab_size), k=length)) for length in (3, 20))
-        requests = [Request(prompt, seed) for seed, prompt in enumerate([short, short, long])]
+        requests = [Request(Prefix.of(prompt), seed, sampling) for seed, prompt in enumerate([short, short, long])]
         try:
-            completions = self._generate(decoder_type, merged, requests, sampling)
+            completions = self._generate(decoder_type(merged), merged, requests)
         except Exception as error:  # a model can refuse a cache, and a GPU a kernel, in any way
             return f"{type(error).__name__}: {error}"
         gaps = []
         for request, completion in zip(requests, completions, strict=True):
-            logits = live.plain([*request.prompt_ids, *completion.token_ids[:-1]], last=sampling.max_tokens)
+            logits = live.plain([*request.prefix.token_ids, *completion.token_ids[:-1]], last=sampling.max_tokens)
             expected = logits.float().log_softmax(-1)[range(sampling.max_tokens), completion.token_ids]
             gaps.append(expected.cpu() - torch.tensor(completion.logprobs))
         gap = torch.cat(gaps).abs().mean().item()

@@ -17,7 +17,7 @@ from torch.distributed.tensor import DTensor
 from transformers import PreTrainedModel
 
 from rlft.errors import CollectiveError
-from rlft.model.attention import PACKABLE
+from rlft.model.families import family_of
 from rlft.model.layers import rope_switch
 from rlft.model.lora import causal_lm, lora_layers
 from rlft.model.memory import cache_values, free_bytes
@@ -53,7 +53,7 @@ class Forward:
         kinds = set(getattr(self.config, "layer_types", None) or ())
         self.is_recurrent = self.cache_name == "cache_params" or kinds == {"linear_attention"}
         self.sharded = [module for module in self.model.modules() if isinstance(module, FSDPModule)]
-        self._only_attends = kinds <= _ATTENTION if kinds else self.config.model_type in PACKABLE
+        self._only_attends = kinds <= _ATTENTION if kinds else family_of(self.model).packs
         self._rope_switch = rope_switch(self.config)
         embedding = self.model.get_input_embeddings().weight
         self.dtype, self.device = embedding.dtype, embedding.device

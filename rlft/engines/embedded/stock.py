@@ -8,47 +8,47 @@ from torch import Tensor
 from torch.nn.functional import pad
 from torch.nn.utils.rnn import pad_sequence
 
+from rlft.engines.embedded.batching import DecodeBatch, Decoding
 from rlft.engines.embedded.forward import Forward
 from rlft.engines.embedded.sampler import sample
-from rlft.engines.embedded.wave import Batch, Wave
 from rlft.model.layers import rope_switch
 
 
 class CachedDecoder:
     """A left-padded prefill of the distinct prompts, then a token per call on the model's own cache."""
 
-    shortest_leg = sys.maxsize  # reading long rows in one pass would take more memory than it frees
+    shortest_segment = sys.maxsize  # reading long rows in one pass would take more memory than it frees
 
     def __init__(self, forward: Forward) -> None:
         self.forward = forward
 
-    def memory(self, wave: Wave) -> int:
-        forward, length = self.forward, wave.longest_prompt + wave.sampling.max_tokens
-        prefill = forward.pass_bytes(len(wave.prompts), wave.longest_prompt, in_pieces=True)
+    def memory(self, batch: DecodeBatch) -> int:
+        forward, length = self.forward, batch.longest_prompt + batch.sampling.max_tokens
+        prefill = forward.pass_bytes(len(batch.prompts), batch.longest_prompt, in_pieces=True)
         if length > (rope_switch(forward.config) or length):
-            if len(set(map(len, wave.prompts))) > 1:
+            if len(set(map(len, batch.prompts))) > 1:
                 return sys.maxsize  # the longest row sets the frequencies of all, so rows must be equally long
-            prefill = forward.pass_bytes(wave.rows, length)
+            prefill = forward.pass_bytes(batch.rows, length)
         # Half as much again for the copies that a growing cache and repeated heads make.
-        return prefill + wave.rows * (length * forward.cache_bytes * 3 // 2 + forward.logit_bytes)
+        return prefill + batch.rows * (length * forward.cache_bytes * 3 // 2 + forward.logit_bytes)
 
-    def start(self, wave: Wave) -> Batch:
-        return _CachedBatch(self.forward, wave)
+    def start(self, batch: DecodeBatch) -> Decoding:
+        return _CachedDecoding(self.forward, batch)
 
 
-class _CachedBatch:
-    def __init__(self, forward: Forward, wave: Wave) -> None:
-        self.forward, self.sampling = forward, wave.sampling
+class _CachedDecoding:
+    def __init__(self, forward: Forward, batch: DecodeBatch) -> None:
+        self.forward, self.sampling = forward, batch.sampling
         self.cache: Any = None
         self.rope_switch = rope_switch(forward.config)
-        prompts = [torch.tensor(prompt) for prompt in wave.prompts]
+        prompts = [torch.tensor(prompt) for prompt in batch.prompts]
         self.ids, self.mask = (
             pad_sequence(rows, batch_first=True, padding_side="left").to(forward.device)
             for rows in (prompts, [torch.ones_like(prompt) for prompt in prompts])
         )
         self.logits = self._read(0)
-        self._select(torch.tensor(wave.prompt_of_row, device=forward.device))
-        self.uniforms = wave.uniforms(forward.device)
+        self._select(torch.tensor(batch.prompt_of_row, device=forward.device))
+        self.uniforms = batch.uniforms(forward.device)
 
     def advance(self, position: int) -> tuple[Tensor, Tensor]:
         if position:
@@ -84,24 +84,24 @@ class _CachedBatch:
 class PlainDecoder:
     """No cache and no padding: every token reads its whole row again. The reference, and the last resort."""
 
-    shortest_leg = sys.maxsize  # it reserves nothing
+    shortest_segment = sys.maxsize  # it reserves nothing
 
     def __init__(self, forward: Forward) -> None:
         self.forward = forward
 
-    def memory(self, wave: Wave) -> int:
-        length = wave.longest_prompt + wave.sampling.max_tokens
-        return self.forward.pass_bytes(1, length) + wave.rows * self.forward.logit_bytes
+    def memory(self, batch: DecodeBatch) -> int:
+        length = batch.longest_prompt + batch.sampling.max_tokens
+        return self.forward.pass_bytes(1, length) + batch.rows * self.forward.logit_bytes
 
-    def start(self, wave: Wave) -> Batch:
-        return _PlainBatch(self.forward, wave)
+    def start(self, batch: DecodeBatch) -> Decoding:
+        return _PlainDecoding(self.forward, batch)
 
 
-class _PlainBatch:
-    def __init__(self, forward: Forward, wave: Wave) -> None:
-        self.forward, self.sampling = forward, wave.sampling
-        self.rows = [list(wave.prompts[prompt]) for prompt in wave.prompt_of_row]
-        self.uniforms = wave.uniforms(forward.device)
+class _PlainDecoding:
+    def __init__(self, forward: Forward, batch: DecodeBatch) -> None:
+        self.forward, self.sampling = forward, batch.sampling
+        self.rows = [list(batch.prompts[prompt]) for prompt in batch.prompt_of_row]
+        self.uniforms = batch.uniforms(forward.device)
 
     def advance(self, position: int) -> tuple[Tensor, Tensor]:
         logits = torch.cat([self.forward.plain(row, last=1) for row in self.rows])

@@ -14,12 +14,13 @@ from torch import Tensor
 from transformers import PreTrainedConfig
 
 from rlft.arguments.engine import API_KEY_VARIABLE, EngineArguments
-from rlft.engines.engine import STOPPING, Completion, Lost, Sampling
+from rlft.engines.engine import Completion, Sampling
 from rlft.engines.longrope import check_vllm_context
 from rlft.engines.server import protocol
 from rlft.engines.server.protocol import Handle, Info, SharedPrompt, TensorTable
 from rlft.engines.server.staging import Staging, padded
-from rlft.errors import RunError, UserError
+from rlft.errors import RunError, ServerLost, UserError
+from rlft.runtime.signals import STOPPING
 
 POLL_SECONDS = 0.5
 
@@ -72,7 +73,7 @@ class Connection:
         while True:
             try:
                 return self.call("GET", "/rlft/info", timeout=max(deadline - time.monotonic(), POLL_SECONDS))
-            except Lost as error:
+            except ServerLost as error:
                 if STOPPING.is_set():  # the server was pre-empted too, and the time that is left is for saving
                     raise RunError(str(error)) from None
                 if time.monotonic() >= deadline:
@@ -124,7 +125,9 @@ class Connection:
                     f"{server} has a certificate that is not trusted ({error}). "
                     "Set SSL_CERT_FILE to it or to its authority's, and use a host name that it lists."
                 ) from None
-            raise Lost(f"{server} cannot be reached ({str(error).rstrip('.') or type(error).__name__}).") from None
+            raise ServerLost(
+                f"{server} cannot be reached ({str(error).rstrip('.') or type(error).__name__})."
+            ) from None
         try:
             answer = dict(response.json())
             status, message = (answer["error"]["code"], answer["error"]["message"]) if "error" in answer else (0, "")
@@ -143,7 +146,7 @@ class Connection:
             )
         if status == protocol.TAKEN:
             raise RunError(f"{server} was taken over by another trainer. Give each run a server of its own.")
-        kind = Lost if status == protocol.FORGOTTEN or status >= HTTPStatus.INTERNAL_SERVER_ERROR else RunError
+        kind = ServerLost if status == protocol.FORGOTTEN or status >= HTTPStatus.INTERNAL_SERVER_ERROR else RunError
         raise kind(f"{server} answered {status}: {str(message)[:1000]!r}.")
 
     def _release(self) -> None:

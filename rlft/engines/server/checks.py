@@ -8,7 +8,7 @@ from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from rlft.arguments.model import ModelArguments
-from rlft.engines.server.protocol import DTYPES, Rollout, Slot, TensorTable
+from rlft.engines.server.protocol import DTYPES, Generate, Slot, TensorTable
 from rlft.model.origin import class_as_shipped, record_origin
 from rlft.model.transformers_private import as_stored
 
@@ -43,7 +43,7 @@ class ServedModel:
                     f"and {given.get(name, 'absent')} in the update."
                 )
 
-    def check_rollout(self, rollout: Rollout, max_length: int) -> None:
+    def check_rollout(self, rollout: Generate, max_length: int) -> None:
         sampling, vocabulary = rollout.sampling, self.config.get_text_config().vocab_size
         temperature_fits = sampling.temperature == 0 or 1e-4 <= sampling.temperature < math.inf
         if not (temperature_fits and 0 < sampling.top_p <= 1 and 0 <= sampling.top_k < 2**31):

@@ -19,7 +19,7 @@ from lmdeploy.utils import get_logger
 from transformers import AutoConfig, AutoTokenizer
 
 from rlft.arguments.deploy import DeployArguments
-from rlft.engines.engine import Completion, Request, Sampling
+from rlft.engines.engine import Completion, Request
 from rlft.engines.server.protocol import Handle
 from rlft.engines.server.routes import Server, announce
 from rlft.engines.server.staging import Staging
@@ -50,7 +50,7 @@ def serve(args: DeployArguments) -> None:
     except Exception as error:
         raise RunError(f"LMDeploy failed to start: {type(error).__name__}: {error}") from error
     tokenizer.chat_template = template
-    backend = LmdeployBackend(engine, config.get_text_config().vocab_size)
+    backend = ServedLmdeploy(engine, config.get_text_config().vocab_size)
     app = Reworded(_openai_app(args, engine, tokenizer, parser), "lmdeploy", parses_tools=bool(parser))
     server = Server(args, config, backend, app)
     announce(args)
@@ -92,7 +92,7 @@ def _openai_app(args: DeployArguments, engine: AsyncEngine, tokenizer: Any, tool
     return app
 
 
-class LmdeployBackend:
+class ServedLmdeploy:
     max_lora_rank = 0
 
     def __init__(self, engine: AsyncEngine, vocabulary: int) -> None:
@@ -131,7 +131,9 @@ class LmdeployBackend:
         if addresses != [parameter.data_ptr() for parameter in model.parameters()]:
             self.agent.reset_graph_runner()  # its CUDA graphs would read the old weights
 
-    async def complete(self, request: Request, sampling: Sampling, adapter: bool) -> Completion:
+    async def complete(self, request: Request, adapter: bool) -> Completion:
+        sampling = request.sampling
+        sampling = request.sampling
         config = GenerationConfig(
             do_sample=True,
             random_seed=request.seed,
@@ -150,7 +152,7 @@ class LmdeployBackend:
         logprobs: list[dict[int, float]] = []
         try:
             async with session.request_handle() as handle:
-                steps = handle.async_stream_infer(session.session_id, list(request.prompt_ids), gen_config=config)
+                steps = handle.async_stream_infer(session.session_id, list(request.prefix.token_ids), gen_config=config)
                 async with aclosing(steps):
                     async for step in steps:
                         status = step.status

@@ -4,7 +4,7 @@
     POST /rlft/staging    TensorTable       -> Handle    makes room in the server's host memory for one whole update
     PUT  /rlft/staging/TOKEN?offset=N  bytes        fills it in buckets, unless the trainer can map it
     POST /rlft/commit     Commit                    loads it, while nothing samples
-    POST /rlft/generate   Rollout      -> {"completions": [Completion]}
+    POST /rlft/generate   Generate      -> {"completions": [Completion]}
 
 While the engine works on a POST and makes progress, the server sends a blank line each second ahead of the JSON.
 A failure is {"error": {"code": HTTP status, "message": text}}, also after such lines.
@@ -17,7 +17,7 @@ from typing import Any, Self
 
 from rlft.engines.engine import Sampling
 
-PROTOCOL = 1
+PROTOCOL = 2
 BUCKET_BYTES = 64 * 2**20
 BODY_LIMIT = 2 * BUCKET_BYTES
 DTYPES = ("bfloat16", "float16", "float32", "int64", "int32", "uint8", "bool")
@@ -85,7 +85,7 @@ class SharedPrompt:
 
 
 @dataclass(frozen=True)
-class Rollout:
+class Generate:
     version: str  # sample from this update or not at all
     sampling: Sampling
     groups: tuple[SharedPrompt, ...]

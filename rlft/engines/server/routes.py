@@ -21,7 +21,8 @@ from transformers import PreTrainedConfig
 
 from rlft.arguments.deploy import DeployArguments
 from rlft.arguments.engine import server_url
-from rlft.engines.engine import Completion, Request, Sampling
+from rlft.data.sample import Prefix
+from rlft.engines.engine import Completion, Request
 from rlft.engines.server.checks import ServedModel
 from rlft.engines.server.gate import Gate
 from rlft.engines.server.guard import Guard, failure, refusal
@@ -30,9 +31,9 @@ from rlft.engines.server.protocol import (
     PROTOCOL,
     TAKEN,
     Commit,
+    Generate,
     Handle,
     Info,
-    Rollout,
     TensorTable,
     architecture,
 )
@@ -46,7 +47,7 @@ SAMPLING_ROUTES = {"/v1/chat/completions", "/v1/completions", "/v1/responses"}
 HEARTBEAT_SECONDS = 1.0
 
 
-class Backend(Protocol):
+class ServedEngine(Protocol):
     """What the routes need of vLLM or LMDeploy."""
 
     max_length: int
@@ -64,13 +65,15 @@ class Backend(Protocol):
     async def load(self) -> None:
         """Load what is staged, and clear the prefix cache."""
 
-    async def complete(self, request: Request, sampling: Sampling, adapter: bool) -> Completion: ...
+    async def complete(self, request: Request, adapter: bool) -> Completion: ...
 
 
 class Server:
     """Wraps the engine's own app. One trainer holds it at a time: the one that asked for staging memory last."""
 
-    def __init__(self, args: DeployArguments, config: PreTrainedConfig, backend: Backend, engine_app: ASGIApp) -> None:
+    def __init__(
+        self, args: DeployArguments, config: PreTrainedConfig, backend: ServedEngine, engine_app: ASGIApp
+    ) -> None:
         self.args, self.backend, self.engine_app = args, backend, engine_app
         self.model = ServedModel(args.model, config)
         self.gate, self.updating = Gate(backend.set_temperature), asyncio.Lock()
@@ -151,17 +154,17 @@ class Server:
 
     async def generate(self, request: requests.Request) -> Response:
         with _bad_request():
-            rollout = TypeAdapter(Rollout).validate_json(await request.body())
+            rollout = TypeAdapter(Generate).validate_json(await request.body())
             self.model.check_rollout(rollout, self.backend.max_length)
 
         async def sample() -> dict:
             async with self.gate.sampling(rollout.sampling.temperature or 1.0):
                 if self.torn or rollout.version != self.version:
                     raise HTTPException(TAKEN if self.version else FORGOTTEN, "The server holds other weights.")
-                wanted = [Request(group.prompt_ids, seed) for group in rollout.groups for seed in group.seeds]
+                groups = [(Prefix.of(group.prompt_ids), group.seeds) for group in rollout.groups]
+                wanted = [Request(prefix, seed, rollout.sampling) for prefix, seeds in groups for seed in seeds]
                 async with asyncio.TaskGroup() as tasks:
-                    samples = [self.backend.complete(each, rollout.sampling, self.has_adapter) for each in wanted]
-                    running = [tasks.create_task(sample) for sample in samples]
+                    running = [tasks.create_task(self.backend.complete(each, self.has_adapter)) for each in wanted]
             return {"completions": [vars(task.result()) for task in running]}
 
         return self._answer(sample(), cancel_when_left=True)

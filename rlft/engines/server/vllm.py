@@ -14,8 +14,8 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from rlft.arguments.deploy import DeployArguments
 from rlft.arguments.model import ModelArguments
-from rlft.arguments.parsing import notice
-from rlft.engines.engine import Completion, Request, Sampling
+from rlft.console import notice
+from rlft.engines.engine import Completion, Request
 from rlft.engines.server.protocol import Handle
 from rlft.engines.server.routes import Server, announce
 from rlft.engines.server.staging import Staging, table_of
@@ -110,7 +110,7 @@ class Middleware:
         await self.server(scope, receive, send)
 
     async def _start(self, engine: Any) -> Server:
-        backend = VllmBackend(engine)
+        backend = ServedVllm(engine)
         engine.input_processor.generation_config_fields["eos_token_id"] = list(self.stop_ids)  # no option sets these
         if self.merged:
             await backend.attach(self.merged.handle)
@@ -121,7 +121,7 @@ class Middleware:
         return Server(self.args, load_config(self.args.model), backend, self.app)
 
 
-class VllmBackend:
+class ServedVllm:
     def __init__(self, engine: Any) -> None:
         self.engine, lora = engine, engine.vllm_config.lora_config
         self.max_length: int = engine.model_config.max_model_len
@@ -141,10 +141,10 @@ class VllmBackend:
         if not await self.engine.reset_prefix_cache(reset_running_requests=True):
             raise RuntimeError("The prefix cache could not be cleared.")
 
-    async def complete(self, request: Request, sampling: Sampling, adapter: bool) -> Completion:
+    async def complete(self, request: Request, adapter: bool) -> Completion:
         results = self.engine.generate(
-            settings.prompt(request),
-            settings.sampling_params(request, sampling),
+            {"prompt_token_ids": list(request.prefix.token_ids)},
+            settings.sampling_params(request),
             uuid4().hex,
             lora_request=settings.adapter_request() if adapter else None,
         )

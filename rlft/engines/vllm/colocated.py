@@ -2,40 +2,42 @@
 
 import os
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
-from itertools import chain
+from itertools import chain, starmap
 from typing import Any
 
 import torch
-from transformers import PreTrainedModel, PreTrainedTokenizerBase
+from transformers import PreTrainedTokenizerBase
 
-from rlft.arguments.parsing import notice
 from rlft.arguments.rlhf import RLHFArguments
-from rlft.engines.engine import Completion, Request, Sampling
+from rlft.console import notice
+from rlft.data.sample import Prefix
+from rlft.engines.engine import Completion, Engine, Request, Sampling, Weights
 from rlft.engines.parking import parked
-from rlft.engines.ranks import gather_json
 from rlft.engines.vllm import settings
 from rlft.engines.vllm.memory import memory_options
 from rlft.engines.vllm.stepper import Stepper
 from rlft.errors import RunError, UserError
 from rlft.model.loading import tokenizer_source
 from rlft.model.pinning import ExactPinning
-from rlft.model.weights import adapter_weights, linear_adapter_rank, policy_weights
+from rlft.runtime.mesh import Mesh
 
 
-class ColocatedEngine:
-    """With a sleep level, vLLM is awake only inside `generate`, and takes the policy's weights as it wakes.
+class ColocatedEngine(Engine):
+    """With a sleep level, vLLM takes the policy's weights as it wakes.
 
-    Without one, and without tensor parallelism, threads may call `generate` and `sync_weights` while it samples.
+    Without one, and without tensor parallelism, it can sample on another thread and take weights meanwhile.
     """
 
     def __init__(
-        self, args: RLHFArguments, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, max_length: int
+        self, args: RLHFArguments, weights: Weights, tokenizer: PreTrainedTokenizerBase, max_length: int, mesh: Mesh
     ) -> None:
-        self.args, self.model = args.engine, model
-        self.alone = args.batch.world_size == 1
-        self.lora_rank = linear_adapter_rank(model) if self.args.vllm_enable_lora else 0
+        super().__init__(mesh)
+        self.args, self.weights, self.alone = args.engine, weights, mesh.size == 1
+        self.peers = mesh.split(replica=-1, tensor=self.args.vllm_tensor_parallel_size)["tensor"]
+        self.lockstep = self.peers.size > 1
+        self.lora_rank = weights.adapter_rank if self.args.vllm_enable_lora else 0
         if self.args.vllm_enable_lora and not self.lora_rank:
             notice("--vllm_enable_lora has no effect: vLLM only takes an adapter on linear layers.")
         self.sleep_level = self.args.sleep_level if torch.cuda.is_available() else 0
@@ -57,33 +59,39 @@ class ColocatedEngine:
                 self.llm = LLM(**options)
             self.stepper = Stepper(self.llm.llm_engine, tokenizer, stream)
             if self.lora_rank:  # the trainer's base may be quantised
-                self.llm.collective_rpc("rlft_load", args=(policy_weights(model, merge=False), False))
+                self.llm.collective_rpc("rlft_load", args=(weights.tensors(merge=False), False))
             self._sleep()
 
-    def sync_weights(self) -> None:
-        if self.sleep_level:
-            self._stale = True
-        else:
-            with _reported("take the weights"):
-                self.load_weights()
-
     def load_weights(self) -> None:
+        self._stale = True
+        if not self.sleep_level:
+            self._load()
+
+    def _load(self) -> None:
         tensors = self._weights()
         try:
-            with self.stepper.changing_weights():
+            with _reported("take the weights"), self.stepper.changing_weights():
                 self.llm.collective_rpc("rlft_load", args=(tensors, bool(self.lora_rank)))
         finally:
             deque(tensors, maxlen=0)  # reading a sharded model is collective, so a failed rank reads on
         self._stale = False
 
-    def generate(self, requests: Sequence[Request], sampling: Sampling) -> list[Completion]:
-        everyone, start = self._with_peers(requests)
-        with _reported("sample"), self.awake():
-            adapter = settings.adapter_request() if self.lora_rank else None
-            return self.stepper.generate(everyone, sampling, adapter)[start : start + len(requests)]
+    def step(self, new: list[Request]) -> list[tuple[Request, Completion]]:
+        adapter = settings.adapter_request() if self.lora_rank else None
+        with _reported("sample"):
+            if not self.lockstep:
+                return self.stepper.step(new, adapter)
+            # Ranks that share a copy of the model sample all their requests together, to the end.
+            parts = self.peers.gather([[(r.prefix.token_ids, r.seed, vars(r.sampling)) for r in new]])
+            shares = [new if rank == self.peers.rank else starmap(_request, part) for rank, part in enumerate(parts)]
+            everyone = list(chain(*shares))
+            finished = dict(self.stepper.step(everyone, adapter) if everyone else ())
+            while len(finished) < len(everyone):
+                finished.update(self.stepper.step([], adapter))
+        return [(request, finished[request]) for request in new]
 
     def paused(self) -> AbstractContextManager[None]:
-        """Hold the threads that sample, if they step token by token: they would take the interpreter from a pass."""
+        """Hold the threads that sample, if they step token by token: they would take the GIL from the update."""
         return nullcontext() if self.stepper.multi_step else self.stepper.turn()
 
     def close(self) -> None:
@@ -102,24 +110,27 @@ class ColocatedEngine:
     @contextmanager
     def awake(self) -> Iterator[None]:
         """The weights come back first, and the cache only once the trained model has made room."""
-        try:
-            self._wake("weights")
-        except Exception:
-            deque(self._weights() if self._stale else (), maxlen=0)  # as the other ranks do
-            raise
-        if self._stale:
-            self.load_weights()
-        with parked(self.model.parameters() if self.args.offload_model else ()):
-            self._wake("kv_cache")
+        model, optimizer = self.weights.resident()
+        # An fp32 weight is its own master.
+        with _reported("wake or sleep"), parked(optimizer if self.args.offload_optimizer else (), keep=model):
             try:
-                yield
-            finally:
-                if self.sleep_level:
-                    self._stale = self.sleep_level == 2
-                    self._sleep()
+                self._wake("weights")
+            except Exception:
+                deque(self._weights() if self._stale else (), maxlen=0)  # as the other ranks do
+                raise
+            if self._stale:
+                self._load()
+            with parked(model if self.args.offload_model else ()):
+                self._wake("kv_cache")
+                try:
+                    yield
+                finally:
+                    if self.sleep_level:
+                        self._stale = self.sleep_level == 2
+                        self._sleep()
 
     def _weights(self) -> Iterator[tuple[str, torch.Tensor]]:
-        return adapter_weights(self.model) if self.lora_rank else policy_weights(self.model)
+        return self.weights.adapter() if self.lora_rank else self.weights.tensors()
 
     def _sleep(self) -> None:
         if self.sleep_level:
@@ -130,17 +141,6 @@ class ColocatedEngine:
         if self.sleep_level:
             torch.cuda.empty_cache()  # vLLM maps its memory outside torch's allocator
             self.llm.wake_up([part])
-
-    def _with_peers(self, requests: Sequence[Request]) -> tuple[list[Request], int]:
-        """Ranks that share a copy of the model sample all their requests together. Also returns where ours start."""
-        from vllm.distributed import get_tp_group
-
-        group = get_tp_group()
-        if group.world_size == 1:
-            return list(requests), 0
-        shares = gather_json([(request.prompt_ids, request.seed) for request in requests], group.cpu_group)
-        everyone = [Request(tuple(prompt_ids), seed) for prompt_ids, seed in chain(*shares)]
-        return everyone, sum(map(len, shares[: group.rank_in_group]))
 
     def _options(self, args: RLHFArguments, max_length: int) -> dict[str, Any]:
         if (limit := self.args.vllm_max_model_len or max_length) < max_length:
@@ -159,7 +159,7 @@ class ColocatedEngine:
             tokenizer_mode="hf",
             revision=args.model.model_revision,
             trust_remote_code=args.model.trust_remote_code,
-            dtype=str(self.model.dtype).removeprefix("torch."),
+            dtype=str(self.weights.dtype).removeprefix("torch."),
             max_model_len=max_length,
             max_num_seqs=min(max(rows, 64), 512),
             enable_sleep_mode=bool(self.sleep_level),
@@ -167,8 +167,13 @@ class ColocatedEngine:
             seed=0,  # ranks that share a model must agree; every request brings its own
             generation_config="vllm",
             use_tqdm_on_load=False,
-            **(memory_options(self.args, self.model, max(rows, 64), limit) if sized_by_us else {}),
+            **(memory_options(self.args, self.weights, max(rows, 64), limit) if sized_by_us else {}),
         )
+
+
+def _request(token_ids: list[int], seed: int, sampling: dict[str, Any]) -> Request:
+    values = {name: tuple(value) if isinstance(value, list) else value for name, value in sampling.items()}
+    return Request(Prefix.of(token_ids), seed, Sampling(**values))  # type: ignore[arg-type]
 
 
 @contextmanager

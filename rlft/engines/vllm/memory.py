@@ -3,9 +3,9 @@
 from typing import Any
 
 import torch
-from transformers import PreTrainedModel
 
 from rlft.arguments.engine import EngineArguments
+from rlft.engines.engine import Weights
 from rlft.engines.parking import gpu_storages
 from rlft.errors import UserError
 from rlft.model.memory import GIB, cache_values, free_bytes, optimizer_bytes
@@ -14,17 +14,17 @@ from rlft.model.memory import GIB, cache_values, free_bytes, optimizer_bytes
 SHARE_AWAKE, SHARE_ASLEEP = 0.3, 0.7
 
 
-def memory_options(args: EngineArguments, model: PreTrainedModel, rows: int, max_length: int) -> dict[str, Any]:
+def memory_options(args: EngineArguments, policy: Weights, rows: int, max_length: int) -> dict[str, Any]:
     """vLLM's arguments for a cache that holds `rows` sequences of `max_length` tokens, or as many as fit."""
     device, sharing = torch.device("cuda", torch.cuda.current_device()), args.vllm_tensor_parallel_size
-    itemsize = model.dtype.itemsize
+    itemsize, (parameters, _) = policy.dtype.itemsize, policy.resident()
     padded_length = max_length + 1024  # whole blocks, and the state of recurrent layers
-    sequence = cache_values(model.config, sharing) * itemsize * padded_length
+    sequence = cache_values(policy.config, sharing) * itemsize * padded_length
 
-    weights = model.num_parameters() * itemsize // sharing
-    held = sum(storage.nbytes() for storage in gpu_storages(model.parameters()).values())
-    trained = gpu_storages(parameter for parameter in model.parameters() if parameter.requires_grad)
-    optimizer = optimizer_bytes(sum(storage.nbytes() for storage in trained.values()) // itemsize, model.dtype)
+    weights = policy.count * itemsize // sharing
+    held = sum(storage.nbytes() for storage in gpu_storages(parameters).values())
+    trained = gpu_storages(parameter for parameter in parameters if parameter.requires_grad)
+    optimizer = optimizer_bytes(sum(storage.nbytes() for storage in trained.values()) // itemsize, policy.dtype)
     room = free_bytes(device) + torch.cuda.memory_allocated(device) - weights
     room -= 0 if args.sleep_level and args.offload_model else held
     room -= 0 if args.sleep_level and args.offload_optimizer else optimizer

@@ -1,6 +1,6 @@
 """Let vLLM decode several tokens for each run of its scheduler, whose work per request costs more than the GPU's.
 
-The scheduler books a burst as draft tokens that are all accepted. The worker runs it as ordinary steps of one token.
+The scheduler books such a multi-step as draft tokens that are all accepted. The worker runs it token by token.
 """
 
 from collections.abc import Iterator
@@ -13,22 +13,22 @@ from typing import Any
 import numpy as np
 from packaging.specifiers import SpecifierSet
 
-RELEASES = SpecifierSet(">=0.26,<0.33", prereleases=True)  # whose scheduler has been tested with bursts
-LONGEST_BURST = 8
-RAMP = 4  # an ending is seen up to two bursts late, so a burst is at most this fraction of the tokens so far
+RELEASES = SpecifierSet(">=0.26,<0.33", prereleases=True)  # whose scheduler has been tested with multi-steps
+MOST_STEPS = 8
+RAMP = 4  # an ending is seen up to two multi-steps late, so a multi-step is at most this fraction of the tokens so far
 
 
 class MultiStep:
     """Takes the place of three methods of an in-process engine core, which must pass `takes_multi_step`."""
 
     def __init__(self, core: Any) -> None:
-        self.longest = LONGEST_BURST
+        self.longest = MOST_STEPS
         self.scheduler, executor = core.scheduler, core.model_executor
         self._schedule, self.scheduler.schedule = self.scheduler.schedule, self.schedule
         self._execute, executor.execute_model = executor.execute_model, self.execute_model
         self._sample, executor.sample_tokens = executor.sample_tokens, self.sample_tokens
         self._length = 1
-        self._launched: list[Any] = []  # this burst's steps, as futures
+        self._launched: list[Any] = []  # this multi-step's steps, as futures
         self._latest: Any = None
 
     def schedule(self, *args: Any, **kwargs: Any) -> Any:
@@ -52,7 +52,7 @@ class MultiStep:
         return SimpleNamespace(result=result) if non_block else result()
 
     def _next_length(self) -> int:
-        """Only when all requests decode, and all have room for the whole burst."""
+        """Only when all requests decode, and all have room for the whole multi-step."""
         scheduler, running = self.scheduler, self.scheduler.running
         _, waiting = scheduler.get_request_counts()
         if waiting or not running or any(request.is_prefill_chunk for request in running):
@@ -71,7 +71,7 @@ class MultiStep:
 
 
 def takes_multi_step(core: Any) -> bool:
-    """Recurrent state has a place only where a scheduled step ends. The rest would take a burst for real drafts."""
+    """Recurrent state has a place only where a scheduled step ends. The rest would take the steps for real drafts."""
     if version("vllm") not in RELEASES:
         return False
     from vllm.v1.kv_cache_interface import FullAttentionSpec, SlidingWindowSpec
@@ -87,9 +87,9 @@ def takes_multi_step(core: Any) -> bool:
 
 
 def _steps(plan: Any, length: int) -> Iterator[Any]:
-    """The first step brings the burst's new cache blocks, and the news of requests that have ended."""
+    """The first step brings the multi-step's new cache blocks, and the news of requests that have ended."""
     if set(plan.num_scheduled_tokens.values()) != {length}:
-        raise RuntimeError("its scheduler split a burst of decoding steps.")
+        raise RuntimeError("its scheduler split a multi-step of decoding steps.")
     rows = plan.scheduled_cached_reqs
     one_each = {
         "num_scheduled_tokens": dict.fromkeys(rows.req_ids, 1),

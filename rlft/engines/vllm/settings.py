@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from rlft.arguments.engine import BackendArguments
-from rlft.engines.engine import Completion, Request, Sampling
+from rlft.engines.engine import Completion, Request
 from rlft.errors import UserError
 
 ADAPTER_NAME, ADAPTER_ID = "rlft-policy", 2**30  # clear of the ids that vLLM gives to served adapters
@@ -52,13 +52,10 @@ def engine_options(args: BackendArguments, lora_rank: int, **defaults: Any) -> d
     return {name: value for name, value in (defaults | given | extra | FIXED).items() if value is not None}
 
 
-def prompt(request: Request) -> dict[str, Any]:
-    return {"prompt_token_ids": list(request.prompt_ids)}
-
-
-def sampling_params(request: Request, sampling: Sampling) -> Any:
+def sampling_params(request: Request) -> Any:
     from vllm.sampling_params import RequestOutputKind, SamplingParams
 
+    sampling = request.sampling
     return SamplingParams(
         seed=request.seed,
         max_tokens=sampling.max_tokens,

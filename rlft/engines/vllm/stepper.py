@@ -1,7 +1,8 @@
-"""Step an in-process vLLM for several batches at once, and let it take new weights between two steps."""
+"""Step an in-process vLLM as requests come, and let it take new weights between two steps."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import cache
 from itertools import count
 from threading import Lock
 from typing import Any
@@ -9,7 +10,7 @@ from typing import Any
 import torch
 from transformers import PreTrainedTokenizerBase
 
-from rlft.engines.engine import Completion, Request, Sampling
+from rlft.engines.engine import Completion, Request
 from rlft.engines.stop_words import cut_at_stop_word
 from rlft.engines.vllm import settings
 from rlft.engines.vllm.multi_step import MultiStep, takes_multi_step
@@ -31,24 +32,21 @@ class Stepper:
         self.engine, self.tokenizer, self.stream = engine, tokenizer, stream
         core = engine.engine_core.engine_core
         self.multi_step = MultiStep(core) if takes_multi_step(core) else None
-        self._finished: dict[str, Any] = {}
+        self.running: dict[str, Request] = {}  # by vLLM's name for each
+        self._held: list[Request] = []  # until no request of another temperature runs
+        self._temperature = 1.0
         self._names = map(str, count())
         self._version = 0  # of the weights
         self._failure: Exception | None = None
-        self._driving, self._next_in_line, self._in_use = Lock(), Lock(), Lock()
+        self._next_in_line, self._in_use = Lock(), Lock()
 
-    def generate(self, requests: Sequence[Request], sampling: Sampling, adapter: Any) -> list[Completion]:
-        """Threads may call this at once, with one temperature. The first steps the engine for all, until it is done."""
-        with torch.cuda.stream(self.stream):
-            with self.turn():
-                names = self._add(requests, sampling, adapter)
-            with self._driving:
-                for name in names:
-                    while name not in self._finished:
-                        with self.turn():
-                            self._step()
-        completions = [settings.completion(self._finished.pop(name)) for name in names]
-        return [cut_at_stop_word(self.tokenizer, sampling.stop_words, completion) for completion in completions]
+    def step(self, new: Sequence[Request], adapter: Any) -> list[tuple[Request, Completion]]:
+        with torch.cuda.stream(self.stream), self.turn():
+            self._held += new
+            if self._held:
+                self._admit(adapter)
+            finished = [(self.running.pop(each.request_id), settings.completion(each)) for each in self._step()]
+        return [(r, cut_at_stop_word(self.tokenizer, r.sampling.stop_words, each)) for r, each in finished]
 
     @contextmanager
     def changing_weights(self) -> Iterator[None]:
@@ -69,23 +67,28 @@ class Stepper:
         finally:
             self._in_use.release()
 
-    def _add(self, requests: Sequence[Request], sampling: Sampling, adapter: Any) -> list[str]:
+    def _admit(self, adapter: Any) -> None:
         from vllm.inputs import tokens_input
 
-        self.engine.collective_rpc("rlft_set_temperature", args=(sampling.temperature or 1.0,))
-        names, stops = [next(self._names) for _ in requests], _QuickList(sampling.stop_token_ids)
-        for name, request in zip(names, requests, strict=True):
-            prompt = tokens_input(list(request.prompt_ids), cache_salt=str(self._version))
-            params = settings.sampling_params(request, sampling)
-            params.stop_token_ids = stops
+        if not self.running:
+            self._temperature = self._held[0].sampling.temperature
+            self.engine.collective_rpc("rlft_set_temperature", args=(self._temperature or 1.0,))
+        held, self._held, stops = self._held, [], cache(_QuickList)
+        for request in held:
+            if request.sampling.temperature != self._temperature:
+                self._held.append(request)
+                continue
+            self.running[name := next(self._names)] = request
+            prompt = tokens_input(list(request.prefix.token_ids), cache_salt=str(self._version))
+            params = settings.sampling_params(request)
+            params.stop_token_ids = stops(request.sampling.stop_token_ids)
             self.engine.add_request(name, prompt, params, lora_request=adapter)
-        return names
 
-    def _step(self) -> None:
-        if self._failure:  # another thread's, which may have lost tokens of any batch
+    def _step(self) -> list[Any]:
+        if self._failure:  # another thread's, which may have lost tokens of any request
             raise self._failure
         try:
-            self._finished.update((result.request_id, result) for result in self.engine.step() if result.finished)
+            return [result for result in self.engine.step() if result.finished]
         except Exception as error:
             self._failure = error
             raise

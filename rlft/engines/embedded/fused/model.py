@@ -1,4 +1,4 @@
-"""One decoding step of a Llama-like model, on that model's own weights."""
+"""One decoding step of a family's layers, on the model's own weights."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -10,15 +10,13 @@ from rlft.engines.embedded.forward import Forward
 from rlft.engines.embedded.fused.attention import attend, rotate_and_store
 from rlft.engines.embedded.fused.linear import add_and_norm, linear, swiglu
 from rlft.hardware import gpu_generation
-from rlft.model.attention import attention_window
+from rlft.model.families import family_of
 from rlft.model.lora import lora_layers
-
-FAMILIES = frozenset({"llama", "mistral", "qwen2", "qwen3", "qwen3_moe", "granite"})
 
 
 def is_supported(forward: Forward) -> bool:
     model, config = forward.model, forward.config
-    if config.model_type not in FAMILIES or not type(model).__module__.startswith("transformers.models."):
+    if not family_of(model).has_layer:
         return False
     return (
         forward.has_whole_weights
@@ -27,7 +25,7 @@ def is_supported(forward: Forward) -> bool:
         and config.rope_parameters["rope_type"] not in ("dynamic", "longrope")  # these depend on the row's length
         and config.hidden_act == "silu"
         and not getattr(config, "mlp_bias", False)
-        and (config.model_type != "qwen3_moe" or _experts_stay_on_device(forward))
+        and (not any(hasattr(layer.mlp, "experts") for layer in model.model.layers) or _experts_stay_on_device(forward))
     )
 
 
@@ -38,15 +36,11 @@ def _experts_stay_on_device(forward: Forward) -> bool:
 
 
 class FusedModel:
-    """Copies only the Q, K and V weights, to join them."""
+    """The sampler's operations. It copies only the Q, K and V weights, to join them."""
 
     def __init__(self, forward: Forward) -> None:
-        self.config, self.backbone, self.head = forward.config, forward.model.model, forward.model.lm_head
-        self.qkv = [_joined_qkv(layer.self_attn) for layer in self.backbone.layers]
-        is_granite = self.config.model_type == "granite"
-        self.embedding_scale = self.config.embedding_multiplier if is_granite else 1.0
-        self.residual_scale = float(self.config.residual_multiplier) if is_granite else 1.0
-        self.logit_scale = 1 / self.config.logits_scaling if is_granite else 1.0
+        self.family, self.backbone, self.head = family_of(forward.model), forward.model.model, forward.model.lm_head
+        self.qkv = {layer.self_attn: _joined_qkv(layer.self_attn) for layer in self.backbone.layers}
 
     def rotary(self, length: int) -> tuple[Tensor, Tensor]:
         """fp32 cosines and sines, [length, head_dim] each."""
@@ -58,21 +52,29 @@ class FusedModel:
         self, tokens: Tensor, layout: Tensor, caches: Sequence[Tensor], rotary: tuple[Tensor, Tensor], logits: Tensor
     ) -> None:
         """Read tokens [rows] into the caches, and write the next token's fp32 logits [1, rows, vocab]."""
-        update = self.backbone.embed_tokens(tokens)[None].float() * self.embedding_scale
+        update = self.backbone.embed_tokens(tokens)[None].float() * self.family.embedding_scale
         residual = torch.zeros_like(update[0])
-        for layer, qkv, cache in zip(self.backbone.layers, self.qkv, caches, strict=True):
-            attention, mlp = layer.self_attn, layer.mlp
-            x = add_and_norm(residual, update, layer.input_layernorm)
-            queries = rotate_and_store(linear(x, *qkv), cache, layout, rotary, attention)
-            x = attend(queries, cache, layout, float(attention.scaling), attention_window(attention))
-            update = linear(x, attention.o_proj.weight, attention.o_proj.bias, self.residual_scale)
-            x = add_and_norm(residual, update, layer.post_attention_layernorm)
-            if hasattr(mlp, "experts"):
-                update = mlp(x[None])
-            else:
-                x = swiglu(x, mlp.gate_proj.weight, mlp.up_proj.weight)
-                update = linear(x, mlp.down_proj.weight, None, self.residual_scale)
-        linear(add_and_norm(residual, update, self.backbone.norm), self.head.weight, None, self.logit_scale, logits)
+        for layer, cache in zip(self.backbone.layers, caches, strict=True):
+            residual, update = self.family.layer(self, layer, residual, update, (cache, layout, rotary))
+        linear(
+            add_and_norm(residual, update, self.backbone.norm), self.head.weight, None, self.family.logit_scale, logits
+        )
+
+    def add_and_norm(self, norm: Any, residual: Tensor, update: Any) -> tuple[Tensor, Tensor]:
+        return residual, add_and_norm(residual, update, norm)
+
+    def attend(self, attention: Any, normed: Tensor, window: int | None, context: Any) -> Tensor:
+        cache, layout, rotary = context
+        queries = rotate_and_store(linear(normed, *self.qkv[attention]), cache, layout, rotary, attention)
+        return attend(queries, cache, layout, float(attention.scaling), window)
+
+    def linear(self, layer: Any, inputs: Tensor, scale: float) -> Tensor:
+        return linear(inputs, layer.weight, layer.bias, scale)
+
+    def mlp(self, mlp: Any, inputs: Tensor, scale: float) -> Tensor:
+        if hasattr(mlp, "experts"):
+            return mlp(inputs[None])
+        return self.linear(mlp.down_proj, swiglu(inputs, mlp.gate_proj.weight, mlp.up_proj.weight), scale)
 
 
 def _joined_qkv(attention: Any) -> tuple[Tensor, Tensor | None]:

@@ -1,4 +1,4 @@
-"""GRPO's checkpoints for one of TRL's trainers, whose own would hold pickles and are not written aside."""
+"""The run's checkpoints for one of TRL's trainers, whose own would hold pickles and are not written aside."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -9,19 +9,18 @@ import torch
 from torch import Tensor, nn
 
 from rlft.backends.transformers.optimizer import MOMENTS
+from rlft.backends.transformers.state import ModelState
 from rlft.model.lora import causal_lm
 from rlft.model.overrides import Override, overridden
-from rlft.model.tensor_files import Named, write_model
+from rlft.model.tensor_files import Named
 from rlft.model.weights import policy_weights
-from rlft.run.checkpoint import Checkpoints
-from rlft.runtime.mesh import Mesh
 
 
-class StageOptimizer:
+class TRLOptimizer:
     """The state of the trainer's AdamW, whose weights are in float32 and so their own masters."""
 
-    def __init__(self, trainer: Any, mesh: Mesh) -> None:
-        self.adamw, self.scaler, self.mesh = trainer.create_optimizer(), trainer.accelerator.scaler, mesh
+    def __init__(self, trainer: Any) -> None:
+        self.adamw, self.scaler = trainer.create_optimizer(), trainer.accelerator.scaler
         self.parameters = [parameter for group in self.adamw.param_groups for parameter in group["params"]]
         for parameter in self.parameters:  # AdamW would leave out a weight that has had no gradient yet
             moments = {name: torch.zeros_like(parameter) for name in MOMENTS}
@@ -47,15 +46,15 @@ class StageOptimizer:
 
 
 @dataclass(kw_only=True)
-class StageCheckpoints(Checkpoints):
+class TRLState(ModelState):
     dtype: torch.dtype  # of the model as it was loaded
 
-    def _write_model(self, folder: Path, tensors: Named) -> None:
+    def write_model(self, folder: Path, tensors: Named) -> None:
         with overridden(_rounded(self.model, self.dtype)):
             if (base := causal_lm(self.model)).can_generate():
-                write_model(folder, self.model, tensors, self.tokenizer)
+                super().write_model(folder, tensors)
             else:  # a reward model is merged, so that it loads as any sequence classifier does
-                write_model(folder, base, policy_weights(self.model), self.tokenizer)
+                ModelState(base, self.tokenizer, self.optimizer).write_model(folder, policy_weights(self.model))
 
 
 def _rounded(model: nn.Module, dtype: torch.dtype) -> Iterator[Override]:
