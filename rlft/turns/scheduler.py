@@ -66,7 +66,7 @@ class MultiTurnScheduler:
 
 @dataclass
 class _View:
-    """What a scheduler sees of a conversation. There each reply begins with the markup that the template wrote for it."""
+    """What a scheduler sees of a conversation. There a reply begins with the markup that the template wrote for it."""
 
     request: RolloutInferRequest
     first: RolloutInferRequest
