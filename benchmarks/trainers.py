@@ -19,7 +19,7 @@ from benchmarks import workloads
 
 os.environ.setdefault("TRL_EXPERIMENTAL_SILENCE", "1")
 os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # or importing Liger would start CUDA, which cannot be forked
-PRELOADED = ["rlft.pipelines.rlhf", "trl.trainer.open_trainer", "liger_kernel.transformers"]
+PRELOADED = ["rlft.pipelines.rlhf", "trl.trainer.grpo_trainer", "liger_kernel.transformers"]
 LORA = dict(r=8, lora_alpha=32, target_modules="all-linear")
 
 
