@@ -25,17 +25,18 @@ LONG = Sampling(max_tokens=64)
 
 
 def stalled(engine, monkeypatch, steps):
-    """Start a batch, and hold vLLM after that many steps until another thread waits for its turn."""
-    decoder, held, counts = engine.stepper, Event(), count(1)
+    """Start a batch, and hold vLLM after that many steps until another thread has requests or weights for it."""
+    stepper, held, counts = engine.stepper, Event(), count(1)
 
     def step():
-        Stepper._step(decoder)
+        finished = Stepper._step(stepper)
         if next(counts) == steps:
             held.set()
-            while not decoder._next_in_line.locked():
+            while not (stepper._next_in_line.locked() or len(engine._waiting) == len(requests())):
                 time.sleep(0.001)
+        return finished
 
-    monkeypatch.setattr(decoder, "_step", step)
+    monkeypatch.setattr(stepper, "_step", step)
     running = in_background(generate, engine, requests(), LONG)
     assert held.wait(60)
     return running
@@ -115,20 +116,19 @@ def test_rollouts_are_one_step_stale_corrected_and_resumed(model_dir, tmp_path):
     assert [line["prompt"] for line in read_log(result.folder, "completions.jsonl")] == prompts
 
 
-@pytest.mark.parametrize("bursts", [True, False])
-def test_only_an_engine_with_bursts_samples_during_the_update(model_dir, tmp_path, bursts):
-    with trainer_for(job(model_dir, tmp_path, vllm_engine_kwargs={"disable_log_stats": bursts})) as trainer:
-        engine, sampler = trainer.source.collector.engine, trainer.sampler
-        sampler.sync()
-        with sampler.computing("update"):
+@pytest.mark.parametrize("multi_step", [True, False])
+def test_only_a_multi_step_engine_samples_during_the_update(model_dir, tmp_path, multi_step):
+    with trainer_for(job(model_dir, tmp_path, vllm_engine_kwargs={"disable_log_stats": multi_step})) as trainer:
+        sync(engine := trainer.source.collector.engine)
+        with trainer.computing("update"):
             running = in_background(generate, engine, requests([5]), Sampling(max_tokens=2))
-            wait([running], timeout=60 if bursts else 0.5)
-            assert running.done() == bursts
+            wait([running], timeout=60 if multi_step else 0.5)
+            assert running.done() == multi_step
         assert len(running.result(60)) == 2
 
 
 def test_rewards_see_one_batch_at_a_time_and_in_order(model_dir, tmp_path):
-    """Every other batch has no spread, so each use of a rollout takes two draws."""
+    """Every other batch has no spread, so each batch that is trained on takes two rollouts."""
     calls = []
 
     def slow(completion_ids, messages, **_):

@@ -133,7 +133,6 @@ class ServedLmdeploy:
 
     async def complete(self, request: Request, adapter: bool) -> Completion:
         sampling = request.sampling
-        sampling = request.sampling
         config = GenerationConfig(
             do_sample=True,
             random_seed=request.seed,

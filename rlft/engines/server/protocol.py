@@ -1,10 +1,10 @@
 """What a trainer and a server say to each other. It is all JSON and raw tensor bytes.
 
     GET  /rlft/info                    -> Info
-    POST /rlft/staging    TensorTable       -> Handle    makes room in the server's host memory for one whole update
+    POST /rlft/staging    TensorTable  -> Handle    makes room in the server's host memory for one whole update
     PUT  /rlft/staging/TOKEN?offset=N  bytes        fills it in buckets, unless the trainer can map it
     POST /rlft/commit     Commit                    loads it, while nothing samples
-    POST /rlft/generate   Generate      -> {"completions": [Completion]}
+    POST /rlft/generate   Generate     -> {"completions": [Completion]}
 
 While the engine works on a POST and makes progress, the server sends a blank line each second ahead of the JSON.
 A failure is {"error": {"code": HTTP status, "message": text}}, also after such lines.

@@ -67,7 +67,7 @@ class Extension:
         self.rlft_staging = Staging(Handle.from_json(handle), pin=self.device.type == "cuda")
 
     def rlft_load_staged(self: Any) -> None:
-        self.rlft_load(self.rlft_staging.tensors.items(), self.rlft_staging.handle.layout.adapter)
+        self.rlft_load(self.rlft_staging.tensors.items(), self.rlft_staging.handle.table.adapter)
 
     def rlft_ping(self) -> None:
         """Returns between two steps of the engine, and so only while it makes progress."""
