@@ -25,7 +25,7 @@ def rows_of(case: Case) -> list[tuple[list[int], list[int]]]:
 
 def time_rlft(case: Case, model: str) -> dict[str, float]:
     from rlft.arguments.offline import SFTArguments
-    from rlft.arguments.parsing import parse
+    from rlft.checkpoints.jobs import parse_job
     from rlft.pipelines.offline import prepare_offline
     from rlft.pipelines.sft import open_trainer
 
@@ -37,7 +37,7 @@ def time_rlft(case: Case, model: str) -> dict[str, float]:
         Path(folder, "rows.jsonl").write_text("".join(json.dumps(text) + "\n" for text in texts))
         options = dict(model=model, dataset=f"{folder}/rows.jsonl", output_dir=folder, dataset_shuffle=False)
         options |= dict(per_device_train_batch_size=case.prompts, tuner_type="lora" if case.lora else "full")
-        with open_trainer(job := prepare_offline(parse(SFTArguments, options))) as trainer:
+        with open_trainer(job := prepare_offline(parse_job(SFTArguments, options))) as trainer:
             for _ in range(case.steps):
                 trainer.train_step()
                 meter.mark()

@@ -17,8 +17,8 @@ import torch
 from benchmarks import workloads
 from benchmarks.output import conclude, make_parser, say
 from benchmarks.trainers import Case, Meter, isolated, model_folder
-from rlft.arguments.parsing import parse
 from rlft.arguments.rlhf import RLHFArguments
+from rlft.checkpoints.jobs import parse_job
 from rlft.pipelines.prepare import prepare
 from rlft.pipelines.rlhf import open_trainer
 from rlft.trainer.loop import Trainer
@@ -57,7 +57,7 @@ def start(name: str, shape: str, model: str, lmdeploy_python: str) -> Iterator[T
             python = lmdeploy_python if "lmdeploy" in flags else sys.executable
             server = stack.enter_context(closing(Deployment(folder / "log", "--model", model, *flags, python=python)))
             job["vllm_server_port"] = [server.wait().port]
-        yield stack.enter_context(open_trainer(stack.enter_context(prepare(parse(RLHFArguments, job | options)))))
+        yield stack.enter_context(open_trainer(stack.enter_context(prepare(parse_job(RLHFArguments, job | options)))))
 
 
 @torch.no_grad()

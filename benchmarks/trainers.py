@@ -97,8 +97,8 @@ def replay(engine: object, case: Case) -> None:
 
 def time_rlft(case: Case, model: str, sample: bool) -> dict[str, float]:
     """rlft at its defaults, but for what the case defines."""
-    from rlft.arguments.parsing import parse
     from rlft.arguments.rlhf import RLHFArguments
+    from rlft.checkpoints.jobs import parse_job
     from rlft.pipelines.prepare import prepare
     from rlft.pipelines.rlhf import open_trainer
 
@@ -119,7 +119,7 @@ def time_rlft(case: Case, model: str, sample: bool) -> dict[str, float]:
             **dict(loss_type="dapo", beta=case.beta, temperature=1.0, learning_rate=1e-6),  # TRL's defaults
             **({} if sample else {"max_logprob_gap": 100}),  # the fixed completions have no true log-probs
         )
-        with prepare(parse(RLHFArguments, options | case.rlft)) as job, open_trainer(job) as trainer:
+        with prepare(parse_job(RLHFArguments, options | case.rlft)) as job, open_trainer(job) as trainer:
             if not sample:
                 replay(trainer.source.collector.engine, case)
             for step in range(case.steps):

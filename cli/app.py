@@ -9,8 +9,8 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperCommand
 
-from rlft.arguments.parsing import parse
 from rlft.arguments.world import processes_to_launch
+from rlft.checkpoints.jobs import parse_job
 from rlft.console import as_text, notice
 from rlft.errors import RunError, UserError
 
@@ -54,7 +54,7 @@ def read_job(name: str, words: Sequence[str], **settings: Any) -> Any:
     """The checked options of `rlft NAME WORDS...`."""
     recipe, flags = split_flags(words)
     written = load_recipe(recipe) if recipe else {}
-    return parse(arguments_of(name, written | flags), written, flags, **settings)
+    return parse_job(arguments_of(name, written | flags), written, flags, **settings)
 
 
 def run_job(ctx: typer.Context) -> None:

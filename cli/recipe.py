@@ -9,9 +9,9 @@ from typing import Any
 
 import yaml
 
-from rlft.arguments.checkpoint import as_recorded
+from rlft.checkpoints.recovery import as_recorded
+from rlft.checkpoints.saved import ARGS
 from rlft.errors import UserError
-from rlft.run.saved import ARGS
 
 MAX_BYTES = 1 << 20
 MAX_KEYS = 1000

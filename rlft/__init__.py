@@ -26,11 +26,11 @@ def sft(**options: Any) -> Any:
 
 
 def _train(job: Any, options: dict[str, Any], pipeline: str) -> Any:
-    from rlft.arguments.parsing import parse
     from rlft.arguments.world import processes_to_launch
+    from rlft.checkpoints.jobs import parse_job
     from rlft.errors import UserError
 
-    args = parse(job, options)
+    args = parse_job(job, options)
     if processes_to_launch() and not args.dry_run:
         raise UserError(
             "NPROC_PER_NODE and NNODES only launch the `rlft` command. Start a Python script with torchrun instead."

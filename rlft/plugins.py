@@ -10,6 +10,7 @@ import sysconfig
 import traceback
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from importlib.abc import Loader, MetaPathFinder
 from importlib.machinery import ModuleSpec, SourceFileLoader
 from pathlib import Path
@@ -19,6 +20,16 @@ from typing import Any
 from rlft.arguments.values import did_you_mean
 from rlft.errors import UserError
 
+# These are named and not imported, so that a plugin loads only what it uses.
+_TURNS = ("Env", "GYMScheduler", "MultiTurnScheduler", "RolloutInferRequest", "envs", "multi_turns", "tools")
+_SWIFT_NAMES = {
+    **{name: f"rlft.turns:{name}" for name in _TURNS},
+    **{name: f"rlft.rewards:{name}" for name in ("ORM", "AsyncORM", "orms")},
+    **{name: f"rlft.rewards.builtin:{name}" for name in ("Format", "SoftOverlong")},
+    "MathAccuracy": "rlft.rewards.builtin:Accuracy",
+    "CosineReward": "rlft.rewards.builtin:Cosine",
+    "RepetitionPenalty": "rlft.rewards.builtin:Repetition",
+}
 _DATASET_NAMES = ("ms_dataset_id", "hf_dataset_id", "dataset_path", "dataset_name")
 _registered: set[str] = set()
 
@@ -140,22 +151,11 @@ class _SwiftFinder(MetaPathFinder, Loader):
         return ModuleSpec(name, self, is_package=True) if name.partition(".")[0] == "swift" else None
 
     def exec_module(self, module: ModuleType) -> None:
-        from rlft import turns
-        from rlft.rewards import builtin, orm
-
         vars(module).update(
-            {name: getattr(turns, name) for name in turns.__all__},
             register_dataset=_register_dataset,
-            ORM=orm.ORM,
-            AsyncORM=orm.AsyncORM,
-            orms=orm.orms,
-            MathAccuracy=builtin.Accuracy,
-            Format=builtin.Format,
-            CosineReward=builtin.Cosine,
-            RepetitionPenalty=builtin.Repetition,
-            SoftOverlong=builtin.SoftOverlong,
             get_logger=lambda *args, **kwargs: _PluginLogger(logging.getLogger("rlft.plugin")),
-            __getattr__=lambda name: _missing(module.__name__, name),
+            __all__=[*_SWIFT_NAMES, "register_dataset", "get_logger"],
+            __getattr__=partial(_swift_name, module.__name__),
         )
 
 
@@ -188,8 +188,10 @@ def _register_dataset(dataset_meta: _Description, **kwargs: Any) -> None:
         _registered.update(Path(name).name for key in _DATASET_NAMES if (name := dataset_meta.given.get(key)))
 
 
-def _missing(module: str, name: str) -> Any:
+def _swift_name(module: str, name: str) -> Any:
     """A plugin often holds more than the reward in use. What we lack can be imported and subclassed, but not used."""
+    if name in _SWIFT_NAMES:
+        return pkgutil.resolve_name(_SWIFT_NAMES[name])
     if name.startswith("__"):
         raise AttributeError(name)
     if name in ("rm_plugins", "context_managers", "prms") or name.endswith(("_map", "_mapping")):

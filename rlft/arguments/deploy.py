@@ -5,9 +5,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from ipaddress import ip_address
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
-from rlft.arguments.checkpoint import PROMPTING, QUANTISATION, recover
 from rlft.arguments.data import TemplateArguments
 from rlft.arguments.engine import API_KEY_VARIABLE, DEFAULT_HOST, DEFAULT_PORT, BackendArguments, key_problems
 from rlft.arguments.fields import Arguments, option
@@ -40,11 +39,6 @@ class DeployArguments(Arguments):
     model: ModelArguments
     template: TemplateArguments
     backend: BackendArguments
-
-    @classmethod
-    def recovered(cls, written: dict[str, Any]) -> dict[str, Any]:
-        options = recover(written, [name for name in PROMPTING if name != "stop_words"])
-        return recover(options, QUANTISATION) if options.get("adapters") else options  # to merge into what was trained
 
     @property
     def key(self) -> str | None:

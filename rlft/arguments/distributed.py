@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from typing import Literal
 
 from rlft.arguments.fields import Arguments, option
-from rlft.arguments.model import ModelArguments
 from rlft.arguments.world import world_size
 
 
@@ -42,10 +41,6 @@ class LayoutArguments(Arguments):
         # ZeRO 1 and 2 shard only what trains, which for an adapter is next to nothing.
         wanted = self.fsdp or preset == "zero3" or (whole_weights and not lora)
         return Layout(True, offload, whole_weights) if offload or (wanted and ranks > 1) else Layout()
-
-    def problems_with(self, model: ModelArguments, layout: Layout) -> Iterator[str]:
-        if model.quant_method and layout.sharded:
-            yield "FSDP2 cannot shard the weights of --quant_method. Drop that, or --fsdp and --deepspeed."
 
     def notices(self) -> Iterator[str]:
         if self.fsdp and not self.fsdp_offload and world_size() == 1:

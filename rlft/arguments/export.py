@@ -3,9 +3,8 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
-from rlft.arguments.checkpoint import PROMPTING, QUANTISATION, recover
 from rlft.arguments.data import TemplateArguments
 from rlft.arguments.fields import Arguments, option
 from rlft.arguments.model import ModelArguments
@@ -22,11 +21,6 @@ class ExportArguments(Arguments):
 
     model: ModelArguments
     template: TemplateArguments
-
-    @classmethod
-    def recovered(cls, written: dict[str, Any]) -> dict[str, Any]:
-        options = recover(written, (*PROMPTING, "torch_dtype"))
-        return recover(options, QUANTISATION) if options.get("adapters") else options
 
     def resolved(self) -> Self:
         source = Path([*self.model.adapters, self.model.model][0])

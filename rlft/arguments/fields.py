@@ -38,9 +38,9 @@ class Arguments:
     """
 
     @classmethod
-    def recovered(cls, written: dict[str, Any]) -> dict[str, Any]:
-        """A job's options as written, with any that it takes from a checkpoint. Runs before they are read."""
-        return written
+    def defaults(cls, written: dict[str, Any]) -> dict[str, Any]:
+        """The defaults that differ for a job with these options, which are still as they were written."""
+        return {}
 
     @classmethod
     def foreign(cls, flags: dict[str, Any]) -> tuple[list[str], list[str], dict[str, Any]]:

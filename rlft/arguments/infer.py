@@ -3,26 +3,14 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, ClassVar, Self
+from typing import ClassVar, Self
 
-from rlft.arguments.checkpoint import PROMPTING, recover
 from rlft.arguments.data import DataArguments
-from rlft.arguments.fields import Arguments, option, options_of
+from rlft.arguments.fields import Arguments, option
 from rlft.arguments.grpo import SamplingArguments
 from rlft.arguments.model import ModelArguments
 from rlft.arguments.reward import RewardArguments
 from rlft.arguments.turns import TurnArguments
-from rlft.arguments.values import read_value
-
-_QUANTISATION = ("quant_method", "quant_bits", "bnb_4bit_quant_type")
-
-
-# What the user gives for one of these replaces the checkpoint's choice for all of them.
-_CHOICES = (
-    ({"dataset", "val_dataset"}, {"split_dataset_ratio"}),
-    ({"reward_funcs"}, {"reward_weights"}),
-    ({"tools", "multi_turn_scheduler", "gym_env"}, {"use_gym_env"}),
-)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -74,23 +62,6 @@ class InferArguments(Arguments):
     reward: RewardArguments
     turns: PlayArguments
 
-    @classmethod
-    def recovered(cls, written: dict[str, Any]) -> dict[str, Any]:
-        names = [*PROMPTING, "max_completion_length"]
-        declared = options_of(cls)  # type: ignore[arg-type]
-        try:
-            with_data = read_value(declared["load_data_args"], written.get("load_data_args", False))
-        except ValueError:  # reported with the other mistakes
-            with_data = False
-        if with_data:  # the only way in which a checkpoint names code to run
-            names += [name for name, found in declared.items() if found.path not in ((), ("model",))]
-            names += ["torch_dtype", *["num_generations_eval"] * _takes_count(written)]
-        replaced = {name for leading, others in _CHOICES if leading & written.keys() for name in leading | others}
-        options = recover(written, [name for name in names if name not in replaced])
-        if "num_generations_eval" in options and "num_generations_eval" not in written:
-            options["num_samples"] = options.pop("num_generations_eval")
-        return recover(options, _QUANTISATION) if options.get("adapters") else options
-
     def resolved(self) -> Self:
         return replace(
             self,
@@ -108,12 +79,3 @@ class InferArguments(Arguments):
             yield "Rewards, tools, a result file and several samples need prompts to answer. Give --val_dataset."
         if self.result_path and Path(self.result_path).expanduser().exists():
             yield f"--result_path {self.result_path} exists. Choose another name, or delete it."
-
-
-def _takes_count(written: dict[str, Any]) -> bool:
-    """Whether the run's number of replies applies. Greedy sampling has only one to give."""
-    try:
-        is_greedy = read_value(options_of(ReplyArguments)["temperature"], written.get("temperature")) == 0
-    except ValueError:  # reported with the other mistakes
-        is_greedy = False
-    return not is_greedy and "num_samples" not in written

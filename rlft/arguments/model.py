@@ -62,7 +62,3 @@ class TunerArguments(Arguments):
         "Layers that get an adapter. all-linear is all linear layers but the head, routers and routed experts.",
         only_if=LORA,
     )
-
-    def problems_with(self, model: ModelArguments) -> Iterator[str]:
-        if model.quant_method and self.tuner_type != "lora":
-            yield f"--quant_method {model.quant_method} freezes the weights, so it needs --tuner_type lora."

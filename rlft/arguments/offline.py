@@ -5,20 +5,17 @@ from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Literal, Self
 
 from rlft.arguments.batch import MOST_ROWS, too_many_rows
-from rlft.arguments.checkpoint import PROMPTING, recover
 from rlft.arguments.data import DataArguments
-from rlft.arguments.distributed import Layout, LayoutArguments
+from rlft.arguments.distributed import LayoutArguments
 from rlft.arguments.fields import Arguments, option, options_of
-from rlft.arguments.idle import idle_notices
 from rlft.arguments.model import ModelArguments, TunerArguments
 from rlft.arguments.optimization import MOST_EPOCHS, OptimizationArguments, PerformanceArguments
-from rlft.arguments.output import EvaluationArguments, OutputArguments
-from rlft.arguments.resuming import CheckpointArguments, resume_notices, resume_problems
-from rlft.arguments.rlhf import RLHF_TYPES, RLHFArguments, default_step_rows, resumed
+from rlft.arguments.output import CheckpointArguments, EvaluationArguments, OutputArguments
+from rlft.arguments.rlhf import RLHF_TYPES, RLHFArguments
 from rlft.arguments.swift import is_empty
+from rlft.arguments.training import TrainingArguments
 from rlft.arguments.versions import version_problems
 from rlft.arguments.world import world_size
-from rlft.run.saved import Saved
 
 # Options of other methods that would not change what is learned.
 _HARMLESS = ("use_liger_kernel", "padding_free", "per_device_eval_batch_size")
@@ -61,7 +58,7 @@ class OfflineOutput(OutputArguments):
 
 
 @dataclass(frozen=True, kw_only=True)
-class OfflineArguments(Arguments):
+class OfflineArguments(TrainingArguments):
     """What these methods share."""
 
     method: ClassVar[str]
@@ -79,10 +76,6 @@ class OfflineArguments(Arguments):
 
     dry_run: bool = option(False, "Check the data and show the first row as it is trained, then stop.")
     ignore_args_error: bool = option(False, "Give a notice for an unknown option, instead of an error.")
-
-    @classmethod
-    def recovered(cls, written: dict[str, Any]) -> dict[str, Any]:
-        return recover(written, [name for name in PROMPTING if name in options_of(cls)])
 
     @classmethod
     def foreign(cls, flags: dict[str, Any]) -> tuple[list[str], list[str], dict[str, Any]]:
@@ -114,32 +107,14 @@ class OfflineArguments(Arguments):
     def step_shape(self) -> dict[str, int]:
         return {"step_rows": self.step_rows}
 
-    @property
-    def layout(self) -> Layout:
-        return self.distributed.layout(world_size(), lora=self.tuner.tuner_type == "lora")
-
-    def resume_source(self) -> Saved | None:
-        return self.checkpoint.source(str(self.output.output_dir))
-
-    def resolved(self) -> Self:
-        job = replace(self, output=self.output.for_model(self.model.model))
+    def batched(self, step_rows: int) -> Self:
         rows = self.optimization.per_device_train_batch_size or self.smallest_batch
-        optimization = self.optimization.accumulating(default_step_rows(resumed(job)), rows, world_size())
-        evaluation = self.evaluation.beside(self.output)
-        return replace(job, optimization=optimization.for_tuner(self.tuner.tuner_type), evaluation=evaluation)
+        return replace(self, optimization=self.optimization.accumulating(step_rows, rows, world_size()))
 
     def problems(self) -> Iterator[str]:
-        if not self.data.dataset:
-            yield "--dataset is required: a file, a folder or a hub id with the rows to learn from."
+        yield from super().problems()
         if self.step_rows > MOST_ROWS:
             yield too_many_rows(self.step_rows)
-        yield from self.tuner.problems_with(self.model)
-        yield from self.distributed.problems_with(self.model, self.layout)
-        yield from resume_problems(self)
-
-    def notices(self) -> Iterator[str]:
-        yield from resume_notices(self)
-        yield from idle_notices(self)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -51,3 +51,16 @@ class OutputArguments(Arguments):
 
     def for_model(self, model: str) -> Self:
         return replace(self, output_dir=self.output_dir or f"output/{PurePath(model).name}")
+
+
+@dataclass(frozen=True, kw_only=True)
+class CheckpointArguments(Arguments):
+    """Checkpoints"""
+
+    resume_from_checkpoint: str | None = option(
+        None, "A checkpoint or a run to go on from, or `auto` for the newest in output_dir, if it has any."
+    )
+    save_total_limit: int | None = option(
+        None, "The most checkpoints to keep. The last and the best always stay. Default: all.", at_least=1
+    )
+    save_only_model: bool = option(False, "Save only the weights, which cannot be resumed, unless the run is stopped.")

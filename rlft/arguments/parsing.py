@@ -1,9 +1,9 @@
 """From flat options to a checked job, and back."""
 
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import reduce
-from typing import Any, TypeVar, get_origin
+from typing import Any, NamedTuple, TypeVar, get_origin
 
 from rlft.arguments.fields import REQUIRED, Arguments, Option, inner_groups, options_of
 from rlft.arguments.swift import OLD_NAMES, current_value, sort_flags
@@ -14,11 +14,25 @@ from rlft.errors import UserError
 Job = TypeVar("Job", bound=Arguments)
 
 
-def parse(job_type: type[Job], *layers: Mapping[str, Any], notify: Callable[[str], None] = notice) -> Job:
+class History(NamedTuple):
+    """What earlier runs add to a job. By default it is nothing; `rlft.checkpoints.jobs` reads it from checkpoints."""
+
+    # The options as they were written, with any that are taken from a checkpoint.
+    recovered: Callable[[Any, dict[str, Any]], dict[str, Any]] = lambda job_type, written: written
+    # The resolved job, with its problems and notices as the continuation of a run.
+    resumed: Callable[[Any], tuple[Any, Iterable[str], Iterable[str]]] = lambda job: (job.resolved(), (), ())
+
+
+def parse(
+    job_type: type[Job],
+    *layers: Mapping[str, Any],
+    notify: Callable[[str], None] = notice,
+    history: History = History(),
+) -> Job:
     """Build a job from flat options, of which later layers win. Raises one UserError that lists every mistake."""
     options = options_of(job_type)
     written, undeclared, mistakes = _by_name(options, layers)
-    written = job_type.recovered(written)
+    written = history.recovered(job_type, job_type.defaults(written) | written)
     idle, misplaced, undeclared = job_type.foreign(undeclared)
     notices, refusals, unknown = sort_flags(undeclared)
     notices, refusals = idle + notices, misplaced + refusals
@@ -37,8 +51,9 @@ def parse(job_type: type[Job], *layers: Mapping[str, Any], notify: Callable[[str
     (notices if values.get("ignore_args_error") else refusals).extend(typos)
 
     # A bad value is replaced by its default so that the other checks can run; what they say about it is left out.
-    job = _build(job_type, {name: values.get(name, _stand_in(option)) for name, option in options.items()})
-    conflicts = [problem for group in _groups(job) for problem in group.problems()]
+    built = _build(job_type, {name: values.get(name, _stand_in(option)) for name, option in options.items()})
+    job, resume_problems, resume_notices = history.resumed(built)
+    conflicts = [*(problem for group in _groups(job) for problem in group.problems()), *resume_problems]
     conflicts = [problem for problem in conflicts if mistakes.keys().isdisjoint(re.findall(r"--(\w+)", problem))]
     refuse([*refusals, *mistakes.values(), *conflicts])
 
@@ -47,7 +62,7 @@ def parse(job_type: type[Job], *layers: Mapping[str, Any], notify: Callable[[str
         for name, value in values.items()
         if value not in (None, ()) and not _has_effect(options[name], job)
     ]
-    for line in notices + [line for group in _groups(job) for line in group.notices()]:
+    for line in [*notices, *(line for group in _groups(job) for line in group.notices()), *resume_notices]:
         notify(line)
     return job
 
@@ -110,8 +125,8 @@ def _stand_in(option: Option) -> Any:
 
 def _build(group_type: type[Job], values: Mapping[str, Any]) -> Job:
     own = {name: values[name] for name, option in options_of(group_type).items() if not option.path}
-    inner = {name: _build(kind, values) for name, kind in inner_groups(group_type).items()}
-    return group_type(**own, **inner).resolved()
+    inner = {name: _build(kind, values).resolved() for name, kind in inner_groups(group_type).items()}
+    return group_type(**own, **inner)
 
 
 def _groups(group: Arguments) -> Iterator[Arguments]:

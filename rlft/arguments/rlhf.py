@@ -1,33 +1,28 @@
 """The options of `rlft rlhf`, and the checks that span its groups."""
 
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
 from rlft.arguments.batch import BatchPlan, batch_problems, plan_batch
-from rlft.arguments.checkpoint import recover
 from rlft.arguments.data import DataArguments
-from rlft.arguments.distillation import GKD_DEFAULTS, DistillationArguments, method_problems
-from rlft.arguments.distributed import DistributedArguments, Layout
+from rlft.arguments.distillation import GKD_DEFAULTS, DistillationArguments
+from rlft.arguments.distributed import DistributedArguments
 from rlft.arguments.engine import EngineArguments
-from rlft.arguments.fields import Arguments, option
+from rlft.arguments.fields import option, options_of
 from rlft.arguments.grpo import GRPOArguments, SamplingArguments
-from rlft.arguments.idle import idle_notices
 from rlft.arguments.model import ModelArguments, TunerArguments
 from rlft.arguments.objective import ObjectiveArguments
-from rlft.arguments.optimization import STEP_ROWS, OptimizationArguments, PerformanceArguments
-from rlft.arguments.output import EvaluationArguments, OutputArguments
-from rlft.arguments.parsing import refuse
-from rlft.arguments.resuming import CheckpointArguments, fits, resume_notices, resume_problems, step_shape
+from rlft.arguments.optimization import OptimizationArguments, PerformanceArguments
+from rlft.arguments.output import CheckpointArguments, EvaluationArguments, OutputArguments
+from rlft.arguments.parsing import refuse, value_of
 from rlft.arguments.reward import RewardArguments
+from rlft.arguments.training import TrainingArguments
 from rlft.arguments.turns import TurnArguments
 from rlft.arguments.values import hint_for_choice, join_words
 from rlft.arguments.versions import version_problems
 from rlft.arguments.world import world_size
-from rlft.errors import UserError
 from rlft.objectives import OBJECTIVES
-from rlft.run.saved import Saved
 
 RLHF_TYPES = ("grpo", "gkd")
 ALL_TYPES = [*RLHF_TYPES, "dpo", "kto", "rm"]  # those three are jobs of their own, in offline.py
@@ -35,7 +30,7 @@ OTHER_SWIFT_TYPES = ("orpo", "simpo", "cpo", "ppo")
 
 
 @dataclass(frozen=True, kw_only=True)
-class RLHFArguments(Arguments):
+class RLHFArguments(TrainingArguments):
     """Job"""
 
     rlhf_type: str = option(
@@ -62,8 +57,8 @@ class RLHFArguments(Arguments):
     checkpoint: CheckpointArguments
 
     @classmethod
-    def recovered(cls, written: dict[str, Any]) -> dict[str, Any]:
-        return recover(GKD_DEFAULTS | written if written.get("rlhf_type") == "gkd" else written)
+    def defaults(cls, written: dict[str, Any]) -> dict[str, Any]:
+        return GKD_DEFAULTS if written.get("rlhf_type") == "gkd" else {}
 
     @property
     def asks_for_teacher(self) -> bool:
@@ -85,37 +80,24 @@ class RLHFArguments(Arguments):
     @property
     def step_shape(self) -> dict[str, int]:
         objective = OBJECTIVES.get(self.objective.loss_type)
-        return step_shape(self._plan, objective is not None and objective.normalizer == "micro_batch_tokens")
+        names = ["step_rows", "rollout_rows"]
+        if objective and objective.normalizer == "micro_batch_tokens":
+            names.append("device_rows")
+        return {name: getattr(self._plan, name) for name in names}
 
-    @property
-    def layout(self) -> Layout:
-        return self.distributed.layout(world_size(), lora=self.tuner.tuner_type == "lora")
-
-    def resume_source(self) -> Saved | None:
-        return self.checkpoint.source(str(self.output.output_dir))
-
-    def resolved(self) -> Self:
-        return replace(self, output=self.output.for_model(self.model.model))._with_batch()._with_defaults()
-
-    def _with_batch(self) -> Self:
-        """A run that goes on with its old options keeps its batch, on any number of ranks."""
-        saved, devices = resumed(self), self.distributed.batch_devices
-        if not devices and saved and isinstance(before := saved.options.get("batch_devices"), int):
-            as_before = self._on_devices(max(1, before), saved)
-            if fits(saved, as_before.step_shape):
-                return as_before
-        return self._on_devices(devices or world_size(), saved)
-
-    def _on_devices(self, devices: int, saved: Saved | None) -> Self:
-        job = replace(self, distributed=replace(self.distributed, batch_devices=devices))
-        rows = default_step_rows(saved) if self.rlhf_type == "gkd" else 1
-        return replace(job, optimization=self.optimization.accumulating(rows, job._plan.device_rows, devices))
-
-    def _with_defaults(self) -> Self:
-        batch = self.batch
+    def batched(self, step_rows: int) -> Self:
+        devices, rows = self.distributed.batch_devices or world_size(), step_rows if self.rlhf_type == "gkd" else 1
         return replace(
             self,
-            optimization=self.optimization.for_tuner(self.tuner.tuner_type),
+            distributed=replace(self.distributed, batch_devices=devices),
+            optimization=self.optimization.accumulating(rows, self._plan.device_rows, devices),
+        )
+
+    def resolved(self) -> Self:
+        job = super().resolved()
+        batch = job.batch
+        return replace(
+            job,
             grpo=replace(
                 self.grpo,
                 steps_per_generation=self.grpo.steps_per_generation or batch.rollout_rows // batch.micro_batch_rows,
@@ -124,8 +106,7 @@ class RLHFArguments(Arguments):
             data=replace(self.data, max_length=self.data.max_length or self.turns.default_max_length(self.sampling)),
             reward=replace(self.reward, reward_funcs=self.turns.with_gym_reward(self.reward.reward_funcs)),
             evaluation=replace(
-                self.evaluation.beside(self.output),
-                num_generations_eval=self.evaluation.num_generations_eval or self.grpo.num_generations,
+                job.evaluation, num_generations_eval=self.evaluation.num_generations_eval or self.grpo.num_generations
             ),
         )
 
@@ -137,21 +118,17 @@ class RLHFArguments(Arguments):
             yield f"--rlhf_type {self.rlhf_type} is not supported. rlft trains with {join_words(ALL_TYPES, 'or')}."
         elif self.rlhf_type not in RLHF_TYPES:
             yield _not_a_choice("rlhf_type", self.rlhf_type, ALL_TYPES)
-        if not self.data.dataset:
-            yield "--dataset is required: a file, a folder or a hub id with the prompts."
+        yield from super().problems()
         if not (self.reward.reward_funcs or self.reward.reward_model or self.asks_for_teacher):
             yield "GRPO needs a reward. Give --reward_funcs, such as `accuracy`, or --reward_model."
         if not self.reward.external_plugins:
             yield from _loss_type_problems(self.objective.loss_type)
-        yield from method_problems(self)
+        yield from _method_problems(self)
         yield from batch_problems(self._plan, self.grpo)
-        yield from resume_problems(self)
         if self.grpo.async_generate:
             yield from self.engine.async_problems()
         if self.grpo.async_generate and self.turns.enabled:
             yield "--async_generate only samples single turns. Drop it to use tools, a scheduler or an environment."
-        yield from self.tuner.problems_with(self.model)
-        yield from self.distributed.problems_with(self.model, self.layout)
         yield from version_problems("trl")
         if self.objective.use_liger_loss:
             yield from version_problems("liger-kernel", needed_by="use_liger_loss")
@@ -159,25 +136,13 @@ class RLHFArguments(Arguments):
             yield from version_problems("liger-kernel")
 
     def notices(self) -> Iterator[str]:
-        yield from resume_notices(self)
-        yield from idle_notices(self)
+        yield from super().notices()
         if not self.needs_reference and (self.grpo.ref_model or self.grpo.ref_adapters or self.grpo.sync_ref_model):
             yield "--ref_model, --ref_adapters and --sync_ref_model have no effect here: they need --beta above 0."
         if self.rlhf_type == "grpo" and self.grpo.num_generations == 1 and self.reward.reward_funcs:
             yield "With --num_generations 1 the rewards give no advantage, so they are only measured."
         if (devices := self.distributed.batch_devices) != world_size():
             yield f"A step has {self.batch.step_rows} completions, as on {devices} device(s): see --batch_devices."
-
-
-def resumed(job: Any) -> Saved | None:
-    """The checkpoint that a training job goes on from, while its options are still unchecked."""
-    with suppress(UserError):  # `problems` reports it
-        return job.resume_source()
-    return None
-
-
-def default_step_rows(saved: Saved | None) -> int:
-    return saved.batch.get("step_rows", STEP_ROWS) if saved else STEP_ROWS
 
 
 def check_loss_type(args: RLHFArguments) -> None:
@@ -192,3 +157,47 @@ def _loss_type_problems(loss_type: str) -> Iterator[str]:
 
 def _not_a_choice(name: str, value: str, choices: list[str]) -> str:
     return f"--{name} takes {join_words(choices, 'or')}, not {value!r}.{hint_for_choice(value, choices)}"
+
+
+def _method_problems(args: RLHFArguments) -> Iterator[str]:
+    """Whether the job has something to learn from, and only options that its way of learning reads."""
+    named = args.distillation
+    if args.rlhf_type == "gkd":
+        yield from _gkd_problems(args)
+    elif named.teacher_model and not named.coefficient:
+        yield "--teacher_kl_coef 0 leaves --teacher_model unused. Drop one of them."
+    elif args.asks_for_teacher:
+        yield from _teacher_signal_problems(args)
+        if args.grpo.dynamic_sample and not (args.reward.reward_funcs or args.reward.reward_model):
+            yield "--dynamic_sample would sample each batch again and again in search of a reward, and there is none."
+    elif args.grpo.num_generations < 2:
+        yield "--num_generations must be at least 2, since GRPO without a teacher compares a prompt's completions."
+
+
+def _gkd_problems(args: RLHFArguments) -> Iterator[str]:
+    options, lmbda = options_of(type(args)), args.distillation.lmbda
+    names = [name for name, each in options.items() if each.path == ("objective",)]
+    names += ["dynamic_sample", "ref_model", "ref_adapters", "sync_ref_model"]
+    for name in names:
+        if name not in ("beta", "overlong_filter") and value_of(args, name) != options[name].default:
+            yield f"--{name} belongs to GRPO, and has no part in --rlhf_type gkd. Drop it."
+    if args.objective.beta > 1:
+        yield f"In GKD, --beta runs from 0 (forward KL) to 1 (reverse KL), so it cannot be {args.objective.beta}."
+    if args.distillation.sft_alpha and lmbda == 1:
+        yield "--sft_alpha acts on the dataset's replies, which --lmbda 1 never takes. Lower --lmbda."
+    if args.grpo.async_generate and lmbda < 1:
+        yield "--async_generate samples every batch ahead, so in GKD it needs --lmbda 1."
+
+
+def teacher_prompt_problems(args: RLHFArguments) -> Iterator[str]:
+    """For a job whose data turns out to have prompts for a teacher."""
+    yield from _teacher_signal_problems(args)
+    if args.turns.multi_turn_scheduler:
+        yield "A scheduler or an environment may rewrite the prompt, so the data cannot have a teacher_prompt column."
+
+
+def _teacher_signal_problems(args: RLHFArguments) -> Iterator[str]:
+    """For GRPO with a teacher."""
+    for name in "off_policy_sequence_mask_delta", "use_liger_loss":
+        if value_of(args, name) != options_of(type(args))[name].default:
+            yield f"--{name} needs one advantage per completion, and a teacher gives one per token. Drop it."

@@ -1,13 +1,15 @@
-"""ms-swift's names for chat templates. rlft always uses the model's own, so --template can only be checked."""
+"""The options that concern a model's chat template: checking --template, and writing the others into it."""
 
 import logging
 from typing import Any
 
+from rlft.arguments.data import TemplateArguments
 from rlft.errors import UserError
 
 logger = logging.getLogger(__name__)
 
-# How each template begins a reply, which tells the formats apart.
+_PLAIN_TEXT = "{{ messages | map(attribute='content') | join('\\n\\n') }}"
+# ms-swift's names for templates, by how each begins a reply, which tells the formats apart.
 _NAMES = {
     "<|im_start|>assistant": """
         chatml qwen qwen2_5 qwen2_5_math qwen3 qwen3_nothinking qwen3_coder qwen3_5 qwen3_8 internlm2 yi_coder""",
@@ -35,3 +37,28 @@ def check_template(name: str | None, tokenizer: Any) -> None:
     if _REPLY_STARTS[name] not in (own or ""):
         raise UserError(f"--template {name} is not the model's own. {remedy}")
     logger.warning("For --template %s, the model's own chat template is used, with its default system prompt.", name)
+
+
+def serving_template(tokenizer: Any, data: TemplateArguments, name: str | None = None) -> str:
+    """A chat template with which any server prompts the model as in training. A request can still override it."""
+    if data.use_chat_template and tokenizer.chat_template:
+        template = tokenizer.get_chat_template(name)
+    else:
+        template = "{{ bos_token }}" * adds_bos(tokenizer) + _PLAIN_TEXT
+    # Jinja reads Python's literals, so repr() keeps the user's text from being taken as template code.
+    defaults = [
+        f"{{% if {key} is not defined %}}{{% set {key} = {value!r} %}}{{% endif %}}"
+        for key, value in data.variables.items()
+        if key.isidentifier()
+    ]
+    if data.system:
+        system = [{"role": "system", "content": data.system}]
+        defaults.append(
+            f"{{% if messages[0].role != 'system' %}}{{% set messages = {system!r} + messages %}}{{% endif %}}"
+        )
+    # The empty expression keeps trim_blocks from eating a first newline, and a server from taking text for a path.
+    return "".join(defaults) + "{{ '' }}" * (not template.lstrip(" \t").startswith("{")) + template
+
+
+def adds_bos(tokenizer: Any) -> bool:
+    return tokenizer.encode("x")[:1] == [tokenizer.bos_token_id]

@@ -12,10 +12,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import xxhash
 
+from rlft.checkpoints.saved import HELD_OUT
 from rlft.data.files import Row
 from rlft.data.layouts import Message
 from rlft.errors import UserError
-from rlft.run.saved import HELD_OUT, read_json
+from rlft.files import read_json
 
 logger = logging.getLogger(__name__)
 

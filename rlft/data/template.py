@@ -9,8 +9,8 @@ from typing import Any
 
 import jinja2
 
-from rlft.arguments.checkpoint import adds_bos
 from rlft.arguments.data import TemplateArguments, text_or_file
+from rlft.arguments.templates import adds_bos
 from rlft.data.layouts import BadRow, Chat
 from rlft.data.markup import Markup
 from rlft.data.messages import Message, with_arguments_as_text

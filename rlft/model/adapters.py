@@ -9,11 +9,11 @@ from peft.tuners.lora import LoraLayer
 from safetensors import SafetensorError
 from torch import Tensor, nn
 
+from rlft.checkpoints.checksums import check_weights
 from rlft.errors import UserError
+from rlft.files import read_json
 from rlft.model.origin import origin_of
 from rlft.model.transformers_private import find_file
-from rlft.run.checksums import check_weights
-from rlft.run.saved import read_json
 
 TRAINED, REFERENCE = "default", "reference"
 # The settings that every role reproduces, and those that have no bearing on a saved adapter. Others must be off.

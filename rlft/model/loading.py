@@ -23,14 +23,14 @@ from transformers import (
 
 from rlft.arguments.model import ModelArguments
 from rlft.arguments.templates import check_template
+from rlft.checkpoints.checksums import check_weights
 from rlft.errors import UserError
+from rlft.files import read_json
 from rlft.model.adapters import attach_adapter, read_adapter_config
 from rlft.model.origin import class_as_shipped, record_origin
 from rlft.model.quantised import finish_loading, quantisation_for, stored_quantisation
 from rlft.model.stops import end_token_ids, with_tokenizer_stops
 from rlft.model.transformers_private import find_file
-from rlft.run.checksums import check_weights
-from rlft.run.saved import read_json
 
 VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 

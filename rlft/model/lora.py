@@ -13,11 +13,11 @@ from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from rlft.arguments.model import TunerArguments
+from rlft.checkpoints.saved import STATE, Saved
 from rlft.errors import UserError
 from rlft.model.adapters import REFERENCE, TRAINED, adapter_parameters, add_adapter, text_model_name
 from rlft.model.origin import origin_of
 from rlft.model.quantised import check_dequantisable, check_readable, check_trainable
-from rlft.run.saved import STATE, Saved
 
 # Their fused kernels read out_proj's weight directly, so peft refuses to adapt it.
 MAMBAS = frozenset({"mamba", "mamba2", "falcon_mamba", "falcon_h1", "nemotron_h"})

@@ -21,9 +21,9 @@ from transformers import (
 
 from rlft.arguments.model import ModelArguments
 from rlft.errors import UserError
+from rlft.files import read_json
 from rlft.model.quantised import plain_tensors, stored_quantisation
 from rlft.model.transformers_private import adopt_layout, find_file, mapped_tensors
-from rlft.run.saved import read_json
 
 BASE_RECORD = "base_model.json"
 # In the order in which transformers looks for them.

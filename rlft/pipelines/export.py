@@ -10,16 +10,16 @@ from safetensors import SafetensorError
 from torch import nn
 from transformers import PreTrainedTokenizerBase
 
-from rlft.arguments.checkpoint import serving_template
 from rlft.arguments.export import ExportArguments
+from rlft.arguments.templates import serving_template
+from rlft.checkpoints.saved import ARGS, HELD_OUT
 from rlft.console import as_text, log_to_terminal
 from rlft.errors import RunError
+from rlft.files import read_json, write_json
 from rlft.model.loading import choose_dtype, find_device, load_config, load_model, load_tokenizer
 from rlft.model.lora import causal_lm, check_saves_whole
 from rlft.model.tensor_files import write_model
 from rlft.model.weights import policy_weights
-from rlft.run.folder import write_json
-from rlft.run.saved import ARGS, HELD_OUT, read_json
 
 # Left from another model, these would be read in place of what the export holds, or as if they described it.
 STALE = (

@@ -7,23 +7,24 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from rlft.arguments.checkpoint import recover
 from rlft.arguments.data import DataArguments
 from rlft.arguments.fields import options_of
 from rlft.arguments.model import ModelArguments
 from rlft.arguments.parsing import parse, to_dict
-from rlft.arguments.resuming import describe_change
 from rlft.arguments.rlhf import RLHF_TYPES
+from rlft.checkpoints.recovery import recover
+from rlft.checkpoints.resuming import describe_change
+from rlft.checkpoints.saved import ARGS, MANIFEST, Saved
 from rlft.data import load_prompts
 from rlft.data.examples import Encoder, load_examples
 from rlft.data.sources import Source
 from rlft.data.split import NO_PAST, Past, Split
 from rlft.data.template import Template
 from rlft.errors import UserError
+from rlft.files import read_json
 from rlft.model.loading import load_config, stop_token_ids
 from rlft.pipelines.prompting import context_length
 from rlft.run.sameness import examples_digest, prompts_digest
-from rlft.run.saved import ARGS, MANIFEST, Saved, read_json
 from rlft.turns.toolbox import with_tools
 
 logger = logging.getLogger(__name__)

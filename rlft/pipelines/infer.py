@@ -15,6 +15,7 @@ import numpy as np
 from tqdm import tqdm
 
 from rlft.arguments.infer import InferArguments
+from rlft.checkpoints.saved import MANIFEST
 from rlft.console import as_text, log_to_terminal
 from rlft.data import Prompt, PromptSet, load_prompts
 from rlft.data.episode import Episode, groups_of
@@ -22,11 +23,11 @@ from rlft.data.layouts import BadRow, read_chat
 from rlft.data.template import Template
 from rlft.engines.embedded import EmbeddedEngine
 from rlft.errors import UserError
+from rlft.files import read_json
 from rlft.model.loading import find_device, load_config, load_model, load_tokenizer
 from rlft.pipelines.held_out import folder_of, past_of, replayed
 from rlft.pipelines.prompting import context_length, harness_of, room_for_prompt, sampling_of
 from rlft.rewards import Rewards
-from rlft.run.saved import MANIFEST, read_json
 from rlft.runtime.mesh import Mesh
 from rlft.trainer.collector import PROMPTS_PER_ROLLOUT, Collector
 from rlft.trainer.metrics import episode_metrics, scores_of, totals_of

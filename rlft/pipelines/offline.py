@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from rlft.arguments.offline import OfflineArguments
+from rlft.checkpoints.resuming import resume_source
 from rlft.console import as_text, log_to_terminal
 from rlft.data.examples import UNTRAINED, Encoder, Examples, load_examples
 from rlft.data.template import Template
@@ -54,7 +55,7 @@ def _read(args: OfflineArguments) -> OfflineJob:
     device, context, tokenizer = find_device(), context_length(load_config(args.model)), load_tokenizer(args.model)
     limit, every_turn = min(context, args.data.max_length or context), getattr(args, "loss_scale", None) == "default"
     encoder = Encoder(Template(args.data, tokenizer), stop_token_ids(args.model, tokenizer), limit, every_turn)
-    source = args.resume_source()
+    source = resume_source(args)
     past = past_of(args.data, args.model, tokenizer, source)
     rows, held_out = load_examples(args.data, encoder, getattr(encoder, args.method), past)
     course = Course(examples_digest(rows, args.data), rows.split, OfflineSchedule(args, len(rows)), source)

@@ -9,16 +9,17 @@ from pathlib import Path
 import torch
 from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
-from rlft.arguments.distillation import teacher_prompt_problems
 from rlft.arguments.model import ModelArguments
 from rlft.arguments.parsing import refuse
-from rlft.arguments.rlhf import RLHFArguments, check_loss_type
+from rlft.arguments.rlhf import RLHFArguments, check_loss_type, teacher_prompt_problems
 from rlft.backends.transformers.reference import reference_source
 from rlft.backends.transformers.teacher import teacher_source
+from rlft.checkpoints.resuming import resume_source
 from rlft.data import PromptSet, load_prompts
 from rlft.data.split import Past
 from rlft.data.teaching import Replies, load_taught_prompts
 from rlft.errors import UserError
+from rlft.files import read_json
 from rlft.model.loading import find_device, load_config, load_tokenizer, stop_token_ids
 from rlft.pipelines.held_out import check_unrecorded, past_of
 from rlft.pipelines.prompting import context_length, harness_of, room_for_prompt
@@ -27,7 +28,6 @@ from rlft.rewards import Rewards
 from rlft.run.checkpoint import Course
 from rlft.run.dashboards import check_dashboards
 from rlft.run.sameness import check_source, prompts_digest
-from rlft.run.saved import read_json
 from rlft.run.schedule import OnlineSchedule
 from rlft.turns.harness import Harness
 from rlft.turns.toolbox import with_tools
@@ -61,7 +61,7 @@ def prepare(args: RLHFArguments) -> Iterator[Prepared]:
         if reader:
             context = context_length(_check_reader(flag, reader, config, tokenizer))
             limit = min(limit, room_for_prompt(context, args.sampling, args.data, f"The context of {flag}"))
-    source = args.resume_source()
+    source = resume_source(args)
     past = past_of(args.data, args.model, tokenizer, source)
     prompts, held_out, has_teacher = _load_data(args, tokenizer, limit, past)
     schedule = OnlineSchedule(args, len(prompts))

@@ -9,15 +9,16 @@ from typing import Any, Protocol
 
 from safetensors import SafetensorError
 
+from rlft.checkpoints.checksums import damaged, listed
+from rlft.checkpoints.saved import ARGS, FORMAT_VERSION, HELD_OUT, STATE, Saved, checkpoints_in
 from rlft.data.sample import Sample
 from rlft.data.split import Split
 from rlft.errors import RunError, UserError
+from rlft.files import draft_of, flush, published, write_json
 from rlft.model.tensor_files import Named, TensorReader, write_tensors
 from rlft.run import folder as run_folder
 from rlft.run import outcome
-from rlft.run.checksums import damaged, listed
 from rlft.run.progress import Progress
-from rlft.run.saved import ARGS, FORMAT_VERSION, HELD_OUT, STATE, Saved, checkpoints_in
 from rlft.run.schedule import Schedule
 from rlft.runtime.mesh import Mesh
 
@@ -107,7 +108,7 @@ class Checkpoints:
             try:
                 run_folder.rewind(self.folder, progress.step, progress.is_evaluated)
                 self._tidy(progress)
-                run_folder.write_json(self.folder / HELD_OUT, self.course.split.as_json())
+                write_json(self.folder / HELD_OUT, self.course.split.as_json())
                 if progress.step < self.course.schedule.total_steps or not (self.folder / ARGS).exists():
                     run_folder.write_args(self.folder, self.args)
             except OSError as error:
@@ -119,12 +120,12 @@ class Checkpoints:
         path = self.path(progress.step)
         for name in run_folder.LOGS:
             if (self.folder / name).exists():
-                run_folder.flush(self.folder / name)
+                flush(self.folder / name)
         if model is not None:
-            with run_folder.published(path, run_folder.draft_of(path)) as draft:
+            with published(path, draft_of(path)) as draft:
                 self.state.write_model(draft, model)
                 run_folder.write_args(draft, self.args)
-                run_folder.write_json(draft / HELD_OUT, self.course.split.as_json())
+                write_json(draft / HELD_OUT, self.course.split.as_json())
                 if state is not None:
                     (draft / STATE).mkdir()
                     _write_state(draft / STATE, progress, samples, state)
@@ -132,7 +133,7 @@ class Checkpoints:
                 facts |= {name: getattr(self.course.schedule, name) for name in ("total_steps", "steps_per_epoch")}
                 run_folder.write_manifest(draft, format_version=FORMAT_VERSION, **facts)
         elif state is not None:  # a run with --save_only_model stops at a step that it has just saved
-            with run_folder.published(path / STATE, run_folder.draft_of(path)) as draft:
+            with published(path / STATE, draft_of(path)) as draft:
                 _write_state(draft, progress, samples, state)
 
     def _tidy(self, progress: Progress) -> None:

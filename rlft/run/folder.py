@@ -1,7 +1,6 @@
 """The folder that holds one run: who may write to it, and how checkpoints enter and leave it."""
 
 import fcntl
-import json
 import logging
 import os
 import re
@@ -17,9 +16,10 @@ from rlft.arguments.fields import Arguments
 from rlft.arguments.offline import OfflineArguments
 from rlft.arguments.parsing import to_dict
 from rlft.arguments.rlhf import RLHFArguments
+from rlft.checkpoints.checksums import checksums
+from rlft.checkpoints.saved import ARGS, HELD_OUT, MANIFEST, PROGRESS, Saved, checkpoints_in, runs_in
 from rlft.errors import UserError
-from rlft.run.checksums import checksums
-from rlft.run.saved import ARGS, HELD_OUT, MANIFEST, PROGRESS, Saved, checkpoints_in, read_json, runs_in
+from rlft.files import draft_of, flush, read_json, write_json
 
 logger = logging.getLogger(__name__)
 
@@ -104,35 +104,6 @@ def _size_at(log: Path, step: int, evaluated: bool) -> int:
     return size
 
 
-@contextmanager
-def published(target: Path, draft: Path) -> Iterator[Path]:
-    """What the block writes to `draft` becomes `target` all at once, when it is on the disk, or else is removed."""
-    try:
-        draft.mkdir()
-        yield draft
-        for path in draft.rglob("*.safetensors"):  # which safetensors makes private
-            with suppress(OSError):  # a mounted bucket has no modes
-                path.chmod(draft.stat().st_mode & 0o666)
-        for path in (*draft.rglob("*"), draft):
-            flush(path)
-        draft.rename(target)
-        flush(target.parent)
-    finally:
-        shutil.rmtree(draft, ignore_errors=True)
-
-
-def draft_of(checkpoint: Path) -> Path:
-    return checkpoint.with_name(f".{checkpoint.name}.partial")
-
-
-def flush(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
-
-
 def write_manifest(folder: Path, **facts: Any) -> None:
     """Sizes show at once that a checkpoint was copied in part. Its configs and options may be edited."""
     tensors = sorted(folder.glob("*.safetensors"))
@@ -191,10 +162,3 @@ def describe(args: Arguments) -> dict[str, Any]:
 
 def write_args(folder: Path, args: Arguments) -> None:
     write_json(folder / ARGS, describe(args))
-
-
-def write_json(path: Path, content: Any) -> None:
-    draft = draft_of(path)
-    text = json.dumps(content, indent=2, ensure_ascii=False) + "\n"
-    draft.write_text(text, encoding="utf-8", errors="backslashreplace")  # which is how JSON writes a lone surrogate
-    draft.replace(path)

@@ -4,8 +4,8 @@ import math
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from rlft.checkpoints.saved import checkpoints_in
 from rlft.run.evaluation import Evaluation
-from rlft.run.saved import checkpoints_in
 
 
 def comparable(evaluations: Sequence[Evaluation], since: int) -> list[Evaluation]:

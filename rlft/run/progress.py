@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 from safetensors.numpy import load_file, save_file
 
+from rlft.checkpoints.saved import PROGRESS
 from rlft.data.episode import Episode, samples_of
 from rlft.data.sample import Prefix, Sample
+from rlft.files import read_json, write_json
 from rlft.run.evaluation import Evaluation
-from rlft.run.folder import write_json
-from rlft.run.saved import PROGRESS, read_json
 from rlft.runtime.mesh import Mesh
 from rlft.runtime.transfer import announce, deal
 

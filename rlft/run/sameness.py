@@ -7,11 +7,11 @@ from typing import Any
 
 from rlft.arguments.data import DataArguments
 from rlft.arguments.fields import options_of
-from rlft.arguments.resuming import BATCH, PATHS, changes, describe_change
+from rlft.checkpoints.resuming import BATCH, PATHS, changes, describe_change
+from rlft.checkpoints.saved import Saved
 from rlft.data import PromptSet
 from rlft.data.examples import Examples
 from rlft.errors import UserError
-from rlft.run.saved import Saved
 from rlft.run.schedule import Schedule, prompt_order
 from rlft.runtime.mesh import Mesh
 

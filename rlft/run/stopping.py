@@ -11,10 +11,10 @@ from pathlib import Path
 from rlft.arguments.offline import OfflineArguments, SFTArguments
 from rlft.arguments.rlhf import RLHFArguments
 from rlft.arguments.world import count, world_size
+from rlft.checkpoints.saved import ARGS, checkpoints_in, flaw
 from rlft.errors import CollectiveError, RunError, UserError
 from rlft.run.checkpoint import Checkpoints
 from rlft.run.progress import Progress
-from rlft.run.saved import ARGS, checkpoints_in, flaw
 from rlft.runtime.signals import Interrupted
 
 logger = logging.getLogger(__name__)

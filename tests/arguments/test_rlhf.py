@@ -10,16 +10,17 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rlft.arguments.batch import BatchPlan
-from rlft.arguments.parsing import parse, to_dict
+from rlft.arguments.parsing import to_dict
 from rlft.arguments.rlhf import RLHFArguments, check_loss_type
 from rlft.arguments.versions import floor, version_problems
+from rlft.checkpoints.jobs import parse_job
 from rlft.errors import UserError
 
 BASE = {"model": "org/name", "dataset": "rows.jsonl", "reward_funcs": "accuracy"}
 
 
 def job(**options):
-    return parse(RLHFArguments, BASE, options)
+    return parse_job(RLHFArguments, BASE, options)
 
 
 def error_of(**options):
@@ -52,7 +53,7 @@ def test_defaults_follow_other_options(capsys):
 def test_evaluation_follows_saving_unless_told(options, strategy, steps):
     args = job(**options)
     assert (args.evaluation.eval_strategy, args.evaluation.eval_steps) == (strategy, steps)
-    assert parse(RLHFArguments, to_dict(args)) == args
+    assert parse_job(RLHFArguments, to_dict(args)) == args
 
 
 @pytest.mark.parametrize(
@@ -81,7 +82,7 @@ def test_the_default_batch_is_the_smallest_sound_one(world, group, accumulation,
     with patch.dict(os.environ, WORLD_SIZE=str(world)):
         args = job(**options)
         assert args.batch.prompts_per_rollout * group == args.batch.rollout_rows
-        assert parse(RLHFArguments, json.loads(json.dumps(to_dict(args)))) == args
+        assert parse_job(RLHFArguments, json.loads(json.dumps(to_dict(args)))) == args
         for smaller in range(1, min(args.batch.device_rows, 4)):
             advice = f"--per_device_train_batch_size {args.batch.device_rows}."
             assert error_of(per_device_train_batch_size=smaller, **options).endswith(advice)

@@ -7,8 +7,9 @@ import pytest
 import yaml
 
 from rlft.arguments.fields import options_of
-from rlft.arguments.parsing import parse, value_of
+from rlft.arguments.parsing import value_of
 from rlft.arguments.templates import check_template
+from rlft.checkpoints.jobs import parse_job
 from rlft.errors import UserError
 from rlft_cli.jobs import arguments_of
 from tests.tiny import make_tokenizer
@@ -38,7 +39,7 @@ def given(method):
 def job(method, notices=None, **options):
     written = given(method) | options
     kind = arguments_of("rlhf" if "rlhf_type" in written else method, written)
-    return parse(kind, written, notify=([] if notices is None else notices).append)
+    return parse_job(kind, written, notify=([] if notices is None else notices).append)
 
 
 def swifts(name):
@@ -101,7 +102,7 @@ def test_a_flag_that_would_change_the_result_is_refused_by_name(flag):
 
 def test_older_names_are_translated(tmp_path):
     (tmp_path / "adapter_config.json").write_text('{"base_model_name_or_path": "base"}')
-    model = parse(arguments_of("infer", {}), {"ckpt_dir": str(tmp_path)}).model
+    model = parse_job(arguments_of("infer", {}), {"ckpt_dir": str(tmp_path)}).model
     assert (model.model, model.adapters) == ("base", (str(tmp_path),))
     assert job("grpo", response_length=77).sampling.max_completion_length == 77
 

@@ -11,13 +11,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import rlft
-from rlft.arguments.parsing import parse
 from rlft.arguments.rlhf import RLHFArguments
+from rlft.checkpoints.jobs import parse_job
+from rlft.checkpoints.saved import checkpoints_in
 from rlft.errors import UserError
 from rlft.pipelines.prepare import prepare
 from rlft.pipelines.rlhf import open_trainer
 from rlft.run.folder import tidy
-from rlft.run.saved import checkpoints_in
 from tests.checkpoints.comparing import tensors
 from tests.trainer.runs import options, read_log, trainer_for
 
@@ -96,7 +96,7 @@ def copied(two_steps, tmp_path):
 def test_auto_never_goes_back_behind_a_checkpoint_that_came_while_it_started(copied):
     job, checkpoint = copied
     unpublished = checkpoint.rename(checkpoint.with_name("unpublished"))
-    with prepare(parse(RLHFArguments, job)) as starting:
+    with prepare(parse_job(RLHFArguments, job)) as starting:
         unpublished.rename(checkpoint)  # the pre-empted run's last save
         with pytest.raises(UserError, match="while this one was starting"):
             open_trainer(starting).__enter__()

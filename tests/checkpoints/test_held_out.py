@@ -10,15 +10,15 @@ import pytest
 import rlft
 from rlft.arguments.export import ExportArguments
 from rlft.arguments.infer import InferArguments
-from rlft.arguments.parsing import parse
 from rlft.arguments.rlhf import RLHFArguments
+from rlft.checkpoints.jobs import parse_job
+from rlft.checkpoints.saved import checkpoints_in
 from rlft.errors import UserError
 from rlft.pipelines import export, infer
 from rlft.pipelines.prepare import prepare
 from rlft.pipelines.rlhf import open_trainer
 from rlft.run.evaluation import Evaluation
 from rlft.run.outcome import summary
-from rlft.run.saved import checkpoints_in
 from tests.stages.jobs import write
 from tests.trainer.runs import checksum, options, read_log
 
@@ -33,13 +33,13 @@ def queries(prompts):
 
 
 def sides(job):
-    with prepare(parse(RLHFArguments, job)) as prepared, open_trainer(prepared):
+    with prepare(parse_job(RLHFArguments, job)) as prepared, open_trainer(prepared):
         return queries(prepared.prompts), queries(prepared.held_out or ())
 
 
 def inferred(tmp_path, **flags):
     (path := tmp_path / "replies.jsonl").unlink(missing_ok=True)
-    infer.run(parse(InferArguments, flags | dict(load_data_args=True, result_path=str(path), max_new_tokens=4)))
+    infer.run(parse_job(InferArguments, flags | dict(load_data_args=True, result_path=str(path), max_new_tokens=4)))
     return list(dict.fromkeys(line["messages"][-1]["content"] for line in read_log(tmp_path, path.name)))
 
 
@@ -90,7 +90,7 @@ def test_infer_and_grpo_after_sft_with_an_overlong_reply_keep_its_rows(model_dir
     # SFT split the 200 rows that fit.
     fitting = write(tmp_path / "fitting.jsonl", [{"query": f"q{i}"} for i in range(201) if i != 3])
     assert held_out == sides(job | dict(dataset=fitting))[1] and len(held_out) == 20
-    merged = export.run(parse(ExportArguments, dict(adapters=str(sft), output_dir=str(tmp_path / "merged"))))
+    merged = export.run(parse_job(ExportArguments, dict(adapters=str(sft), output_dir=str(tmp_path / "merged"))))
     for start in dict(adapters=str(sft)), dict(model=str(merged)):
         train, scored = sides(job | start | dict(data_seed=1))
         assert scored == held_out and len(train) == 181 and not {*train} & {*held_out}

@@ -7,8 +7,8 @@ import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import rlft
-from rlft.arguments.parsing import parse
 from rlft.arguments.rlhf import RLHFArguments
+from rlft.checkpoints.jobs import parse_job
 from rlft.errors import UserError
 from tests.checkpoints.comparing import assert_close_run, assert_same_run, assert_same_weights, metrics
 from tests.distributed.processes import run, train
@@ -108,14 +108,14 @@ def finished(model_dir, tmp_path_factory):
 def test_all_conflicts_are_named_at_once(finished, tmp_path):
     other = dict(model=save_model(tmp_path), lora_rank=4, seed=1, beta=0, per_device_train_batch_size=16, temperature=1)
     with pytest.raises(UserError) as error:
-        parse(RLHFArguments, finished | other)
+        parse_job(RLHFArguments, finished | other)
     assert all(f"--{name} is" in str(error.value) for name in other)
     assert "--lora_rank is 4, and was 8" in str(error.value)
 
 
 def test_a_change_that_is_allowed_is_named_too(finished):
     notices = []
-    parse(RLHFArguments, finished | dict(learning_rate=0.5, logging_steps=9), notify=notices.append)
+    parse_job(RLHFArguments, finished | dict(learning_rate=0.5, logging_steps=9), notify=notices.append)
     assert [line.split()[0] for line in notices] == ["--max_steps", "--learning_rate"]
 
 

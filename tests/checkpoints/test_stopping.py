@@ -18,13 +18,13 @@ import torch
 
 import rlft
 from rlft.arguments.distributed import Layout
-from rlft.arguments.parsing import parse
 from rlft.arguments.rlhf import RLHFArguments
 from rlft.backends.transformers.optimizer import Optimizer
+from rlft.checkpoints.jobs import parse_job
+from rlft.checkpoints.saved import checkpoints_in, flaw
 from rlft.engines.embedded import EmbeddedEngine
 from rlft.errors import RunError, UserError
 from rlft.model.policy import Policy
-from rlft.run.saved import checkpoints_in, flaw
 from rlft.run.stopping import resume_command
 from rlft.runtime import mesh, watchdog
 from rlft.trainer.loop import Trainer
@@ -150,7 +150,7 @@ def test_a_second_ctrl_c_quits_at_once(job, tmp_path):
 
 
 def test_no_command_is_printed_for_tools_that_only_python_can_pass(job, tmp_path):
-    args = parse(RLHFArguments, job | dict(reward_funcs=["format"], tools=[lambda: 0]))
+    args = parse_job(RLHFArguments, job | dict(reward_funcs=["format"], tools=[lambda: 0]))
     assert resume_command(args, tmp_path).startswith("call rlft.rlhf again")
 
 

@@ -2,8 +2,9 @@
 
 import pytest
 
-from rlft.arguments.parsing import parse, to_dict
+from rlft.arguments.parsing import to_dict
 from rlft.arguments.rlhf import RLHFArguments
+from rlft.checkpoints.jobs import parse_job
 from rlft.errors import UserError
 from rlft.pipelines.prepare import prepare
 from tests.distill.jobs import LESSONS, gkd
@@ -14,16 +15,16 @@ GKD = dict(rlhf_type="gkd", model="student", teacher_model="teacher", dataset="d
 
 
 def prepared(job):
-    with prepare(parse(RLHFArguments, job)) as result:
+    with prepare(parse_job(RLHFArguments, job)) as result:
         return result
 
 
 def test_gkd_has_its_own_defaults_which_survive_a_checkpoint():
     notices = []
-    args = parse(RLHFArguments, GKD, notify=notices.append)
+    args = parse_job(RLHFArguments, GKD, notify=notices.append)
     assert (args.objective.beta, args.distillation.lmbda, args.sampling.temperature) == (0.5, 0.5, 0.9)
     assert (args.grpo.num_generations, args.batch.step_rows) == (1, 16)
-    assert parse(RLHFArguments, to_dict(args), notify=notices.append) == args
+    assert parse_job(RLHFArguments, to_dict(args), notify=notices.append) == args
     assert notices == []
 
 
@@ -46,7 +47,7 @@ def test_gkd_has_its_own_defaults_which_survive_a_checkpoint():
 )
 def test_conflicting_options_are_refused(options, message):
     with pytest.raises(UserError, match=message):
-        parse(RLHFArguments, GKD | options)
+        parse_job(RLHFArguments, GKD | options)
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import psutil
 
-from rlft.run.saved import checkpoints_in
+from rlft.checkpoints.saved import checkpoints_in
 from rlft_cli.app import main
 from tests.checkpoints.comparing import assert_close_run
 from tests.distributed.processes import DEADLINE, free_port, is_alive, run, train, wait_for

@@ -12,9 +12,9 @@ from transformers import AutoModelForCausalLM
 
 import rlft
 from rlft.arguments.distributed import Layout
-from rlft.arguments.parsing import parse
 from rlft.arguments.rlhf import RLHFArguments
 from rlft.backends.transformers import backend
+from rlft.checkpoints.jobs import parse_job
 from rlft.engines.embedded import engine as embedded
 from rlft.engines.embedded import forward
 from rlft.errors import UserError
@@ -197,7 +197,7 @@ def test_process_groups_and_handlers_are_left_as_they_were(model_dir, tmp_path):
 )
 def test_presets_map_to_layouts(model_dir, tmp_path, monkeypatch, preset, tuner, ranks, expected):
     monkeypatch.setenv("NPROC_PER_NODE", str(ranks))
-    assert parse(RLHFArguments, options(model_dir, tmp_path, deepspeed=preset, tuner_type=tuner)).layout == expected
+    assert parse_job(RLHFArguments, options(model_dir, tmp_path, deepspeed=preset, tuner_type=tuner)).layout == expected
 
 
 @pytest.mark.parametrize(
@@ -210,4 +210,4 @@ def test_presets_map_to_layouts(model_dir, tmp_path, monkeypatch, preset, tuner,
 )
 def test_impossible_layouts_are_refused(model_dir, tmp_path, settings, message):
     with pytest.raises(UserError, match=message):
-        parse(RLHFArguments, options(model_dir, tmp_path, **settings))
+        parse_job(RLHFArguments, options(model_dir, tmp_path, **settings))

@@ -9,7 +9,7 @@ from transformers import AutoModelForCausalLM, dynamic_module_utils
 
 import rlft
 from rlft.arguments.export import ExportArguments
-from rlft.arguments.parsing import parse
+from rlft.checkpoints.jobs import parse_job
 from rlft.errors import UserError
 from rlft.pipelines import export
 from tests.tiny import save_model
@@ -69,7 +69,7 @@ def test_it_trains_resumes_and_is_saved_with_its_code(own_model, tmp_path, tuner
     if tuner == "lora":
         saved = tmp_path / "merged"
         flags = dict(adapters=[again.checkpoint], merge_lora=True, output_dir=saved, trust_remote_code=True)
-        export.run(parse(ExportArguments, flags))
+        export.run(parse_job(ExportArguments, flags))
     before = AutoModelForCausalLM.from_pretrained(own_model, trust_remote_code=True, use_kernels=False)(IDS).logits
     Path(own_model, "modeling_own.py").unlink()
     trained = AutoModelForCausalLM.from_pretrained(saved, trust_remote_code=True, use_kernels=False)

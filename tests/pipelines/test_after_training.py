@@ -11,11 +11,11 @@ from peft import LoraConfig, PeftModel, get_peft_model
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import rlft
-from rlft.arguments.checkpoint import serving_template
 from rlft.arguments.data import TemplateArguments
 from rlft.arguments.export import ExportArguments
 from rlft.arguments.infer import InferArguments
-from rlft.arguments.parsing import parse
+from rlft.arguments.templates import serving_template
+from rlft.checkpoints.jobs import parse_job
 from rlft.data.layouts import read_chat
 from rlft.data.template import Template
 from rlft.errors import UserError
@@ -71,24 +71,24 @@ def read(path):
 @pytest.mark.parametrize("flag", ["model", "adapters"])
 @pytest.mark.parametrize("inner", ["", "checkpoint-1"])
 def test_either_flag_recovers_the_model_and_system_prompt(run, model_dir, flag, inner):
-    args = parse(InferArguments, {flag: str(run / inner)})
+    args = parse_job(InferArguments, {flag: str(run / inner)})
     assert (args.model.model, args.data.system) == (model_dir, SYSTEM)
     assert Path(args.model.adapters[0]).resolve() == (run / "checkpoint-1").resolve()
     assert args.is_chat and not args.reward.reward_funcs
-    assert parse(InferArguments, {flag: str(run), "system": "Mine"}).data.system == "Mine"
+    assert parse_job(InferArguments, {flag: str(run), "system": "Mine"}).data.system == "Mine"
 
 
 def test_a_checkpoint_cannot_ask_to_run_code(run, tmp_path):
     copy = shutil.copytree(run / "last", tmp_path / "copy")
     saved = json.loads((copy / "args.json").read_text())
     (copy / "args.json").write_text(json.dumps(saved | {"trust_remote_code": True, "external_plugins": ["x.py"]}))
-    args = parse(InferArguments, {"adapters": str(copy)})
+    args = parse_job(InferArguments, {"adapters": str(copy)})
     assert (args.model.trust_remote_code, args.reward.external_plugins) == (False, ())
 
 
 def test_an_export_is_the_trained_model_and_prompts_itself(run, model_dir, tmp_path):
     options = {"adapters": str(run), "merge_lora": True, "output_dir": str(tmp_path / "merged")}
-    folder = export.run(parse(ExportArguments, options))
+    folder = export.run(parse_job(ExportArguments, options))
     merged, live = AutoModelForCausalLM.from_pretrained(folder), adapted(model_dir, run / "last")
     torch.testing.assert_close(logits(merged), logits(live), atol=1e-4, rtol=1e-4)
     assert not torch.allclose(logits(merged), logits(AutoModelForCausalLM.from_pretrained(model_dir)), atol=0.01)
@@ -96,13 +96,13 @@ def test_an_export_is_the_trained_model_and_prompts_itself(run, model_dir, tmp_p
         [{"role": "user", "content": "Q"}], tokenize=False
     )
     assert rendered == f"<s>system: {SYSTEM}</s>user: Q</s>"
-    assert parse(InferArguments, {"model": str(folder)}).data.system == SYSTEM
+    assert parse_job(InferArguments, {"model": str(folder)}).data.system == SYSTEM
 
     with pytest.raises(UserError, match="--exist_ok true"):
-        parse(ExportArguments, options)
+        parse_job(ExportArguments, options)
     with pytest.raises(UserError, match="is what is being exported"):
-        parse(ExportArguments, options | {"output_dir": model_dir, "exist_ok": True})
-    export.run(parse(ExportArguments, options | {"exist_ok": True, "torch_dtype": "bfloat16"}))
+        parse_job(ExportArguments, options | {"output_dir": model_dir, "exist_ok": True})
+    export.run(parse_job(ExportArguments, options | {"exist_ok": True, "torch_dtype": "bfloat16"}))
     assert AutoModelForCausalLM.from_pretrained(folder).dtype == torch.bfloat16
     assert [path.name for path in tmp_path.iterdir()] == ["merged"]
 
@@ -114,7 +114,7 @@ def test_an_export_keeps_the_tie_or_records_that_it_is_broken(tmp_path, targets,
     config = LoraConfig(task_type="CAUSAL_LM", target_modules=targets, init_lora_weights=False)
     live = get_peft_model(AutoModelForCausalLM.from_pretrained(base), config)
     live.save_pretrained(tmp_path / "lora", save_embedding_layers=False)
-    folder = export.run(parse(ExportArguments, {"adapters": str(tmp_path / "lora")}))
+    folder = export.run(parse_job(ExportArguments, {"adapters": str(tmp_path / "lora")}))
     merged = AutoModelForCausalLM.from_pretrained(folder)
     assert (folder.name, merged.config.tie_word_embeddings) == ("lora-merged", tied)
     torch.testing.assert_close(logits(merged), logits(live), atol=1e-4, rtol=1e-4)
@@ -146,7 +146,7 @@ def test_a_request_can_override_the_serving_templates_variables():
 
 def test_chat_keeps_its_history_until_cleared(run, model_dir, monkeypatch, capsys):
     monkeypatch.setattr("sys.stdin", io.StringIO("Hi\nMore\nclear\nHi\nexit\nunread\n"))
-    infer.run(parse(InferArguments, {"adapters": str(run)}))
+    infer.run(parse_job(InferArguments, {"adapters": str(run)}))
     model, tokenizer = adapted(model_dir, run / "last"), make_tokenizer()
     chat = [{"role": "system", "content": SYSTEM}, {"role": "user", "content": "Hi"}]
     first = greedy(model, tokenizer, chat)
@@ -158,8 +158,8 @@ def test_chat_keeps_its_history_until_cleared(run, model_dir, monkeypatch, capsy
 
 def test_scoring_the_held_out_rows_with_pass_at_k(run, tmp_path):
     options = {"adapters": str(run), "load_data_args": True, "num_samples": 4}
-    summary = infer.run(parse(InferArguments, options | {"result_path": str(tmp_path / "a.jsonl")}))
-    infer.run(parse(InferArguments, options | {"result_path": str(tmp_path / "b.jsonl"), "max_batch_size": 1}))
+    summary = infer.run(parse_job(InferArguments, options | {"result_path": str(tmp_path / "a.jsonl")}))
+    infer.run(parse_job(InferArguments, options | {"result_path": str(tmp_path / "b.jsonl"), "max_batch_size": 1}))
     results = read(tmp_path / "a.jsonl")
     assert results == read(tmp_path / "b.jsonl")
     passed = torch.tensor([[*result["rewards"].values()] for result in results]).view(3, 4)
@@ -169,4 +169,4 @@ def test_scoring_the_held_out_rows_with_pass_at_k(run, tmp_path):
         assert summary[f"pass@{k}"] == pytest.approx(torch.stack(draws).mean().item())
     assert summary["reward"] == pytest.approx(summary["pass@1"])
     with pytest.raises(UserError, match="exists"):
-        parse(InferArguments, options | {"result_path": str(tmp_path / "a.jsonl")})
+        parse_job(InferArguments, options | {"result_path": str(tmp_path / "a.jsonl")})

@@ -4,7 +4,7 @@ import pytest
 
 import rlft
 from rlft.arguments.infer import InferArguments
-from rlft.arguments.parsing import parse
+from rlft.checkpoints.jobs import parse_job
 from rlft.pipelines import infer
 from tests.trainer.runs import options, read_log
 from tests.turns.calculator import save_apprentice
@@ -55,7 +55,7 @@ orms["late"], multi_turns["again"], envs["game"] = Late, Again, Game
 
 def assert_repeats(checkpoint, evaluation, tmp_path):
     flags = dict(model=str(checkpoint), load_data_args=True, result_path=str(tmp_path / "replies.jsonl"))
-    scores = infer.run(parse(InferArguments, flags))
+    scores = infer.run(parse_job(InferArguments, flags))
     shared = {name: value for name, value in scores.items() if not name.startswith(("pass@", "prompts"))}
     assert "reward" in shared and shared == pytest.approx({name: evaluation.metrics[f"eval_{name}"] for name in shared})
     return scores, read_log(tmp_path, "replies.jsonl")
@@ -85,7 +85,9 @@ def test_schedulers_and_environments_are_played(job, tmp_path, turns):
     scores, lines = assert_repeats(result.checkpoint, result.evaluations[-1], tmp_path)
     assert scores["num_turns"] == 2 and [each["role"] for each in lines[0]["messages"]][-2:] == ["assistant", "user"]
 
-    args = parse(InferArguments, dict(model=str(result.checkpoint)))  # only --load_data_args runs a checkpoint's code
+    args = parse_job(
+        InferArguments, dict(model=str(result.checkpoint))
+    )  # only --load_data_args runs a checkpoint's code
     assert not (args.turns.enabled or args.reward.external_plugins or args.reward.reward_funcs)
 
 
@@ -102,5 +104,5 @@ def test_tools_are_called(tmp_path):
 def test_flags_replace_the_runs_choices(job):
     flags = dict(model=str(rlft.rlhf(**job).checkpoint), load_data_args=True)
     for more, expected in ({}, (3, 1.3)), (dict(temperature=0), (1, 0)), (dict(num_samples=8), (8, 1.3)):
-        sampling = parse(InferArguments, flags | more).sampling
+        sampling = parse_job(InferArguments, flags | more).sampling
         assert (sampling.num_samples, sampling.temperature) == expected

@@ -4,8 +4,8 @@ from contextlib import ExitStack, closing
 
 import pytest
 
-from rlft.arguments.parsing import parse
 from rlft.arguments.rlhf import RLHFArguments
+from rlft.checkpoints.jobs import parse_job
 from rlft.data import load_prompts
 from rlft.rewards import Rewards, orms
 from tests.episodes import reply_to
@@ -37,7 +37,7 @@ def job(tmp_path):
             (tmp_path / "plugin.py").write_text(textwrap.dedent(plugin))
             options["external_plugins"] = [str(tmp_path / "plugin.py")]
         options |= dict(model="unused", dataset=[str(tmp_path / "rows.jsonl")], reward_funcs=list(reward_funcs))
-        made = Job(parse(RLHFArguments, options), tokenizer or make_tokenizer())
+        made = Job(parse_job(RLHFArguments, options), tokenizer or make_tokenizer())
         stack.enter_context(closing(made.rewards)).check(made.prompts)
         return made
 

@@ -15,10 +15,10 @@ import rlft
 from rlft.arguments.deploy import DeployArguments
 from rlft.arguments.infer import InferArguments
 from rlft.arguments.model import ModelArguments
-from rlft.arguments.parsing import parse
 from rlft.arguments.rlhf import RLHFArguments
 from rlft.backends.transformers.reference import make_reference
 from rlft.backends.transformers.teacher import load_teacher
+from rlft.checkpoints.jobs import parse_job
 from rlft.errors import UserError
 from rlft.model import loading, lora
 from rlft.model.origin import BASE_RECORD, fingerprint
@@ -39,9 +39,9 @@ def roles(base, adapter, folder):
     yield lambda: rlft.rlhf(**brief(base, folder / "policy", adapters=[adapter]))
     yield lambda: rlft.rlhf(**brief(base, folder / "reference", ref_adapters=[adapter], beta=0.1))
     yield lambda: rlft.rlhf(**brief(base, folder / "teacher", teacher_model=base, teacher_adapters=[adapter]))
-    yield lambda: infer.run(parse(InferArguments, {"model": base, "adapters": adapter}))
+    yield lambda: infer.run(parse_job(InferArguments, {"model": base, "adapters": adapter}))
     yield lambda: exported(adapter, folder / "export", model=base)
-    yield lambda: loading.load_model(parse(DeployArguments, {"model": base, "adapters": adapter}).model, CPU)
+    yield lambda: loading.load_model(parse_job(DeployArguments, {"model": base, "adapters": adapter}).model, CPU)
 
 
 def assert_refused_in_every_role(message, base, adapter, folder):
@@ -94,7 +94,7 @@ def test_a_teacher_a_reference_and_a_start_for_full_tuning_are_exact(tmp_path, n
     base, adapter = str(ship(tmp_path, name)[0]), str(tmp_path / "adapter")
     expected = logits(save_peft(load(base), LoraConfig(**Q | kind), adapter))
     others = dict(teacher_model=base, teacher_adapters=[adapter], ref_model=base, ref_adapters=[adapter], beta=0.1)
-    args = parse(RLHFArguments, brief(base, tmp_path, **others))
+    args = parse_job(RLHFArguments, brief(base, tmp_path, **others))
     policy = loading.load_model(args.model, CPU)
     assert_same(logits(load_teacher(args, policy, CPU)[0]), expected)
     assert_same(logits(make_reference(args, policy, CPU).model), expected)

@@ -8,12 +8,12 @@ import pytest
 from peft import LoraConfig
 from transformers import AutoTokenizer, GenerationConfig
 
-from rlft.arguments.checkpoint import serving_template
 from rlft.arguments.data import TemplateArguments
 from rlft.arguments.infer import InferArguments
 from rlft.arguments.model import ModelArguments
-from rlft.arguments.parsing import parse
 from rlft.arguments.rlhf import RLHFArguments
+from rlft.arguments.templates import serving_template
+from rlft.checkpoints.jobs import parse_job
 from rlft.data.template import Template
 from rlft.errors import UserError
 from rlft.model.loading import load_tokenizer, stop_token_ids
@@ -51,7 +51,7 @@ def test_an_adapter_brings_its_template_and_end_token(model_dir, tmp_path, has_v
     tokenizer.save_pretrained(adapter)
     if not has_vocabulary:
         (adapter / "tokenizer.json").unlink()
-    args = parse(InferArguments, {"adapters": str(adapter)}).model
+    args = parse_job(InferArguments, {"adapters": str(adapter)}).model
     assert stop_token_ids(args, load_tokenizer(args)) == (PAD, EOS, END)
     further, _ = train(model_dir, tmp_path, adapters=[str(adapter)], tuner_type="full")
     for folder in further, exported(adapter, tmp_path / "export"):
@@ -76,21 +76,21 @@ def test_a_value_from_a_checkpoint_is_never_a_path_to_read(model_dir, tmp_path):
     record.write_text(json.dumps(saved))
     folder = exported(checkpoint, tmp_path / "export")
     assert prompt(folder) == f"<s>system: {notes}</s>user: Q</s>"
-    jobs = [parse(InferArguments, {"model": str(each)}) for each in (checkpoint, folder)]
-    jobs.append(parse(RLHFArguments, read_recipe(str(record))[0]))  # as the command to resume does
+    jobs = [parse_job(InferArguments, {"model": str(each)}) for each in (checkpoint, folder)]
+    jobs.append(parse_job(RLHFArguments, read_recipe(str(record))[0]))  # as the command to resume does
     assert {Template(job.data, make_tokenizer()).system for job in jobs} == {str(notes)}
-    assert parse(InferArguments, {"model": str(checkpoint), "system": str(notes)}).data.system == "private"
+    assert parse_job(InferArguments, {"model": str(checkpoint), "system": str(notes)}).data.system == "private"
 
     record.write_text(json.dumps(saved | {"judge_prompt": str(notes)}))
     with pytest.raises(UserError, match="reads no file that a checkpoint names"):
-        parse(InferArguments, {"model": str(checkpoint), "load_data_args": True})
+        parse_job(InferArguments, {"model": str(checkpoint), "load_data_args": True})
 
 
 def test_a_run_records_its_rubric_and_not_the_file(model_dir, tmp_path):
     (tmp_path / "rubric.txt").write_text("Be fair.")
     options = {"model": model_dir, "dataset": "unused", "reward_funcs": "judge"}
     options |= {"judge_base_url": "http://127.0.0.1:1/v1", "judge_model": "unused"}
-    args = parse(RLHFArguments, options | {"judge_prompt": str(tmp_path / "rubric.txt")})
+    args = parse_job(RLHFArguments, options | {"judge_prompt": str(tmp_path / "rubric.txt")})
     assert args.reward.judge_prompt == "Be fair."
 
 

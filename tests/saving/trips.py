@@ -10,7 +10,7 @@ from peft import PeftModel, get_peft_model
 
 import rlft
 from rlft.arguments.export import ExportArguments
-from rlft.arguments.parsing import parse
+from rlft.checkpoints.jobs import parse_job
 from rlft.pipelines import export
 from tests.trainer.runs import options, trainer_for
 
@@ -66,4 +66,4 @@ def teach(method, model, folder, **overrides):
 
 
 def exported(checkpoint, folder, **overrides):
-    return export.run(parse(ExportArguments, {"adapters": str(checkpoint), "output_dir": str(folder)} | overrides))
+    return export.run(parse_job(ExportArguments, {"adapters": str(checkpoint), "output_dir": str(folder)} | overrides))

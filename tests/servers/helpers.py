@@ -13,9 +13,9 @@ from contextlib import closing, suppress
 import httpx
 import torch
 
-from rlft.arguments.parsing import parse
 from rlft.arguments.rlhf import RLHFArguments
 from rlft.backends.transformers.state import ModelWeights
+from rlft.checkpoints.jobs import parse_job
 from rlft.engines.engine import Sampling
 from rlft.engines.factory import make_engine
 from rlft.model.loading import find_device, load_model, load_tokenizer
@@ -36,7 +36,7 @@ def save_wide_model(folder, family="llama", **config):
 
 def job(model_dir, **options):
     defaults = {"dataset": ["unused"], "reward_funcs": ["format"], "tuner_type": "full", "use_vllm": True}
-    return parse(RLHFArguments, defaults | {"model": model_dir, "torch_dtype": DTYPE} | options)
+    return parse_job(RLHFArguments, defaults | {"model": model_dir, "torch_dtype": DTYPE} | options)
 
 
 def policy_and_engine(model_dir, **options):

@@ -9,8 +9,9 @@ from peft import LoraConfig, get_peft_model
 
 from rlft.arguments.deploy import DeployArguments
 from rlft.arguments.engine import EngineArguments
-from rlft.arguments.parsing import parse, to_dict
+from rlft.arguments.parsing import to_dict
 from rlft.backends.transformers.state import ModelWeights
+from rlft.checkpoints.jobs import parse_job
 from rlft.engines.factory import check_engine, make_engine
 from rlft.engines.requirements import ENGINES, require
 from rlft.engines.vllm.settings import engine_options
@@ -23,7 +24,7 @@ from tests.tiny import make_model, make_tokenizer
 
 def engine(**options):
     notices = []
-    return parse(EngineArguments, options, notify=notices.append), notices
+    return parse_job(EngineArguments, options, notify=notices.append), notices
 
 
 @pytest.mark.parametrize(
@@ -80,17 +81,17 @@ def test_engine_kwargs_win_but_cannot_break_the_contract():
 def test_an_open_address_needs_a_key(host, monkeypatch):
     monkeypatch.setenv("RLFT_API_KEY", "")
     with pytest.raises(UserError, match="--host"):
-        parse(DeployArguments, {"model": "model", "host": host})
+        parse_job(DeployArguments, {"model": "model", "host": host})
     monkeypatch.setenv("RLFT_API_KEY", "secret")
-    assert parse(DeployArguments, {"model": "model", "host": host}).key == "secret"
-    args = parse(DeployArguments, {"model": "model", "api_key": "hunter2"})
+    assert parse_job(DeployArguments, {"model": "model", "host": host}).key == "secret"
+    args = parse_job(DeployArguments, {"model": "model", "api_key": "hunter2"})
     assert "hunter2" not in f"{args} {to_dict(args)}"
 
 
 def test_a_busy_port_is_refused_at_once(monkeypatch):
     monkeypatch.setattr(metadata, "version", lambda _: "0.26.0")
     with socket.create_server(("127.0.0.1", 0)) as other, pytest.raises(UserError, match="already in use"):
-        deploy.run(parse(DeployArguments, {"model": "model", "port": other.getsockname()[1]}))
+        deploy.run(parse_job(DeployArguments, {"model": "model", "port": other.getsockname()[1]}))
 
 
 def test_a_missing_or_old_engine_gives_the_command(monkeypatch):

@@ -14,7 +14,7 @@ from transformers import AutoModelForCausalLM
 
 import rlft
 from rlft.arguments.deploy import DeployArguments
-from rlft.arguments.parsing import parse
+from rlft.checkpoints.jobs import parse_job
 from rlft.engines.embedded import EmbeddedEngine
 from rlft.engines.remote.engine import RemoteEngine
 from rlft.engines.server import routes
@@ -61,7 +61,7 @@ class LocalServer:
     def __init__(self, model_dir, port=None, key=KEY):
         self.port, model = port or free_port(), AutoModelForCausalLM.from_pretrained(model_dir, use_kernels=False)
         self.url, self.backend = f"http://127.0.0.1:{self.port}", Backend(model)
-        args = parse(DeployArguments, {"model": model_dir, "api_key": key})
+        args = parse_job(DeployArguments, {"model": model_dir, "api_key": key})
         app = routes.Server(args, model.config, self.backend, JSONResponse("the engine's own route"))
         self.server = uvicorn.Server(uvicorn.Config(app, port=self.port, lifespan="off", log_level="critical"))
         self.thread = threading.Thread(target=self.server.run, daemon=True)

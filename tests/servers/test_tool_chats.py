@@ -8,7 +8,7 @@ from starlette.responses import JSONResponse
 from starlette.testclient import TestClient
 
 from rlft.arguments.deploy import DeployArguments
-from rlft.arguments.parsing import parse
+from rlft.checkpoints.jobs import parse_job
 from rlft.engines.server.tools import CALL, CHAT, TOOLS, template_and_parser
 from rlft.engines.server.wording import Reworded
 from rlft.errors import UserError
@@ -41,7 +41,9 @@ PARSERS = dict.fromkeys([*WITHOUT_TOOLS, "qwen2_5", "qwen3", "smollm3"], "hermes
 def served(family, **options):
     """The tokenizer as a server uses it, and the parser."""
     tokenizer = make_tokenizer(SHIPPED[family].read_text())
-    tokenizer.chat_template, parser = template_and_parser(parse(DeployArguments, {"model": "m"} | options), tokenizer)
+    tokenizer.chat_template, parser = template_and_parser(
+        parse_job(DeployArguments, {"model": "m"} | options), tokenizer
+    )
     return tokenizer, parser
 
 
@@ -71,7 +73,7 @@ def test_the_system_prompt_of_training_stays_beside_the_tools():
 
 def test_calls_that_no_parser_reads_are_refused_with_a_flag_that_exists():
     tokenizer = make_tokenizer("{{ tools }}{{ messages }}")
-    assert template_and_parser(parse(DeployArguments, {"model": "m"}), tokenizer)[1] is None
+    assert template_and_parser(parse_job(DeployArguments, {"model": "m"}), tokenizer)[1] is None
     client = TestClient(Reworded(JSONResponse("sampled"), "vllm", parses_tools=False))
     for path in ("/v1/chat/completions", "/v1/responses"):
         refusal = client.post(path, json={"tools": TOOLS})
@@ -103,6 +105,8 @@ def test_a_parser_that_vllm_lacks_is_refused_with_its_list(model_dir):
     from rlft.engines.server.vllm import _usable_parser
 
     with pytest.raises(UserError, match="hermes"):
-        _usable_parser(parse(DeployArguments, {"model": model_dir, "tool_call_parser": "no"}), "no", make_tokenizer())
+        _usable_parser(
+            parse_job(DeployArguments, {"model": model_dir, "tool_call_parser": "no"}), "no", make_tokenizer()
+        )
     # Mistral's needs a token that this tokenizer lacks. The model is served all the same.
-    assert _usable_parser(parse(DeployArguments, {"model": model_dir}), "mistral", make_tokenizer()) is None
+    assert _usable_parser(parse_job(DeployArguments, {"model": model_dir}), "mistral", make_tokenizer()) is None

@@ -10,8 +10,9 @@ import pytest
 import torch
 
 import rlft
+from rlft.checkpoints.resuming import resume_source
+from rlft.checkpoints.saved import checkpoints_in
 from rlft.errors import RunError, UserError
-from rlft.run.saved import checkpoints_in
 from rlft.trainer.loop import Trainer
 from rlft.trainer.preference import TRLAdapter
 from rlft_cli.app import read_job
@@ -71,7 +72,7 @@ def test_a_stopped_stage_loses_no_step(train, job, tmp_path, capsys, method, mor
         train(method, **job)
     assert list(checkpoints_in(Path(job["output_dir"]))) == [saved]
     _, name, *words = shlex.split(capsys.readouterr().err.splitlines()[-1])
-    assert read_job(name, words).resume_source().step == saved
+    assert resume_source(read_job(name, words)).step == saved
 
     for _ in "resumed", "finished already":
         result = train(method, **job | AUTO | dict(save_only_model=False))

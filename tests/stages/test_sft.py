@@ -11,7 +11,7 @@ from trl import SFTConfig, SFTTrainer
 
 import rlft
 from rlft.arguments.offline import SFTArguments
-from rlft.arguments.parsing import parse
+from rlft.checkpoints.jobs import parse_job
 from rlft.model.sharding import sharded_like
 from rlft.model.weights import whole
 from rlft.pipelines.offline import prepare_offline
@@ -46,7 +46,7 @@ def job(request, options, tmp_path):
 
 
 def save_gradients(job, path):
-    with open_trainer(prepare_offline(parse(SFTArguments, job))) as trainer:
+    with open_trainer(prepare_offline(parse_job(SFTArguments, job))) as trainer:
         optimizer, gradients = trainer.backend.optimizer, []
         step = optimizer.step
 
@@ -64,7 +64,7 @@ def save_gradients(job, path):
 
 def trls_steps(job, folder):
     """Its gradients and its logs, on the same tokens. It chooses the order of the rows itself."""
-    prepared, gradients = prepare_offline(parse(SFTArguments, job)), []
+    prepared, gradients = prepare_offline(parse_job(SFTArguments, job)), []
     model = AutoModelForCausalLM.from_pretrained(job["model"])
     model = PeftModel.from_pretrained(model, job["adapters"], is_trainable=True) if "adapters" in job else model
     shared = {name: job[name] for name in (*LINEAR, "per_device_train_batch_size", "gradient_accumulation_steps")}
@@ -97,7 +97,7 @@ def test_steps_have_trls_gradient_in_one_process_and_under_fsdp(job, tmp_path):
 def test_token_accuracy_and_entropy_are_those_of_the_plain_logits(options, tmp_path):
     taught = rlft.sft(**options | dict(max_steps=6, learning_rate=3e-3)).checkpoint
     job = options | dict(model=str(taught), output_dir=str(tmp_path / "again"))
-    (line,), rows = read_log(rlft.sft(**job).folder), prepare_offline(parse(SFTArguments, job)).rows
+    (line,), rows = read_log(rlft.sft(**job).folder), prepare_offline(parse_job(SFTArguments, job)).rows
     model, hits, entropies = AutoModelForCausalLM.from_pretrained(taught), [], []
     for (example,) in (rows[index] for index in range(len(rows))):
         labels = torch.tensor(example["labels"][1:])

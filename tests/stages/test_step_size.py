@@ -3,7 +3,7 @@
 import pytest
 
 import rlft
-from rlft.run.saved import Saved
+from rlft.checkpoints.saved import Saved
 from tests.distill.jobs import gkd
 from tests.stages.jobs import ROWS, write
 

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import torch
 
-from rlft.arguments.parsing import parse
 from rlft.arguments.rlhf import RLHFArguments
+from rlft.checkpoints.jobs import parse_job
 from rlft.pipelines.prepare import prepare
 from rlft.pipelines.rlhf import open_trainer
 
@@ -53,7 +53,7 @@ def options(model_dir, folder, **overrides):
 
 @contextmanager
 def trainer_for(job_options):
-    with prepare(parse(RLHFArguments, job_options)) as job, open_trainer(job) as trainer:
+    with prepare(parse_job(RLHFArguments, job_options)) as job, open_trainer(job) as trainer:
         yield trainer
 
 

@@ -10,8 +10,8 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from transformers import AutoModelForCausalLM, get_scheduler
 
 import rlft
-from rlft.arguments.parsing import parse
 from rlft.arguments.rlhf import RLHFArguments
+from rlft.checkpoints.jobs import parse_job
 from rlft.errors import RunError, UserError
 from rlft.run.schedule import OnlineSchedule
 from tests.engines import edit_completions
@@ -236,7 +236,9 @@ def test_qlora_trains(model_dir, tmp_path):
 
 @pytest.mark.parametrize("kind", ["cosine", "linear", "constant_with_warmup"])
 def test_learning_rates_are_those_of_transformers(model_dir, tmp_path, kind):
-    args = parse(RLHFArguments, options(model_dir, tmp_path, lr_scheduler_type=kind, warmup_ratio=0.25, max_steps=10))
+    args = parse_job(
+        RLHFArguments, options(model_dir, tmp_path, lr_scheduler_type=kind, warmup_ratio=0.25, max_steps=10)
+    )
     rate = get_scheduler(kind, torch.optim.SGD([torch.zeros(1)], lr=0.1), 3, 10).lr_lambdas[0]
     assert [OnlineSchedule(args, 9).learning_rate(i) for i in range(10)] == pytest.approx(
         [0.1 * rate(i) for i in range(10)]
@@ -245,7 +247,7 @@ def test_learning_rates_are_those_of_transformers(model_dir, tmp_path, kind):
 
 def test_each_epoch_takes_each_prompt_at_most_once_in_a_new_order(model_dir, tmp_path):
     schedule = OnlineSchedule(
-        parse(RLHFArguments, options(model_dir, tmp_path, max_steps=-1, save_strategy="epoch")), 11
+        parse_job(RLHFArguments, options(model_dir, tmp_path, max_steps=-1, save_strategy="epoch")), 11
     )
     epochs = [[i for start in range(e, e + 10, 2) for i in schedule.rows_at(start)] for e in (0, 10)]
     assert all(len(set(epoch)) == 10 for epoch in epochs) and epochs[0] != epochs[1]

@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 import trl
 
-from rlft.arguments.parsing import parse
 from rlft.arguments.rlhf import RLHFArguments
+from rlft.checkpoints.jobs import parse_job
 from rlft.data.episode import Episode
 from rlft.engines.engine import Completion, Engine
 from rlft.pipelines.prepare import prepare
@@ -78,7 +78,7 @@ class Scripted(Engine):
 def playing(model, folder, scripts, plugin="", stop="<|im_end|>", columns=None, **options):
     """Yields the job, the engine, and one episode per script."""
     rows = [{"question": question} | (columns or {}) for question in scripts]
-    with prepare(parse(RLHFArguments, job_options(model, folder, rows, plugin, **options))) as job:
+    with prepare(parse_job(RLHFArguments, job_options(model, folder, rows, plugin, **options))) as job:
         engine, sampling = (
             Scripted(job.tokenizer, scripts, stop),
             sampling_of(job.args.sampling, job.args.model, job.tokenizer),

@@ -6,8 +6,8 @@ import sys
 
 import pytest
 
-from rlft.arguments.parsing import parse
 from rlft.arguments.rlhf import RLHFArguments
+from rlft.checkpoints.jobs import parse_job
 from rlft.errors import RunError, UserError
 from rlft.pipelines.prepare import prepare
 from rlft.plugins import find_named, load_file
@@ -63,7 +63,7 @@ def qwen(tmp_path_factory):
 def one_turn(model, folder, step=0, **options):
     rows = [{"question": f"Q{i}", "solution": str(i)} for i in range(4)]
     options = job_options(model, folder, rows, RECORDER, reward_funcs="record", reward_workers=0, **options)
-    with prepare(parse(RLHFArguments, options | {"dataset_shuffle": False})) as job:
+    with prepare(parse_job(RLHFArguments, options | {"dataset_shuffle": False})) as job:
         samples = [reply_to(prompt, [7, 8, 9], "Hi", "stop") for prompt in job.prompts[:2] for _ in range(2)]
         job.rewards.score(samples, step, job.course.schedule.total_steps)
     return load_file(options["external_plugins"]).seen
@@ -148,7 +148,7 @@ def test_a_plugin_may_register_what_the_run_does_not_use(qwen, tmp_path):
     def prompts(registered):
         options = job_options(qwen["qwen3"], tmp_path, [{"question": "Q"}], plugin.replace("{}", registered))
         (tmp_path / "rows.jsonl").replace(tmp_path / "sums.jsonl")
-        with prepare(parse(RLHFArguments, options | {"dataset": f"{tmp_path}/sums.jsonl#1"})) as job:
+        with prepare(parse_job(RLHFArguments, options | {"dataset": f"{tmp_path}/sums.jsonl#1"})) as job:
             return len(job.prompts)
 
     assert prompts("other.jsonl") == 1

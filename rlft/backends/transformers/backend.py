@@ -20,6 +20,7 @@ from rlft.backends.transformers.optimizer import Optimizer
 from rlft.backends.transformers.reference import Reference, make_reference
 from rlft.backends.transformers.state import ModelState, ModelWeights
 from rlft.backends.transformers.teacher import load_teacher
+from rlft.checkpoints.saved import Saved
 from rlft.data.sample import Sample
 from rlft.engines.engine import Weights
 from rlft.errors import UserError
@@ -29,7 +30,6 @@ from rlft.model.lora import TRAINED, make_trainable
 from rlft.model.policy import Policy, Reader
 from rlft.model.sharding import reshard, shard, staging_device
 from rlft.run.checkpoint import Saveable
-from rlft.run.saved import Saved
 from rlft.runtime.mesh import Mesh
 from rlft.runtime.transfer import deal, hand_back
 

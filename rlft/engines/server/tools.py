@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 from jinja2 import TemplateError
 
-from rlft.arguments.checkpoint import serving_template
 from rlft.arguments.deploy import DeployArguments
+from rlft.arguments.templates import serving_template
 
 
 class Markup(NamedTuple):

@@ -1,21 +1,63 @@
-"""Recovers from a checkpoint how its model was prompted, for the commands that use a trained model."""
+"""The options that a job takes from the checkpoint in --model or --adapters, such as how its model was prompted."""
 
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from rlft.arguments.data import TemplateArguments, Verbatim, names_a_file
+from rlft.arguments.data import Verbatim, names_a_file
+from rlft.arguments.export import ExportArguments
+from rlft.arguments.fields import Arguments, options_of
+from rlft.arguments.infer import InferArguments
+from rlft.arguments.training import TrainingArguments
+from rlft.arguments.values import read_value
 from rlft.errors import UserError
-from rlft.run.saved import read_json
+from rlft.files import read_json
 
 # trust_remote_code is not among these: a checkpoint never decides to run code.
 PROMPTING = ("system", "use_chat_template", "enable_thinking", "chat_template_kwargs", "stop_words")
 QUANTISATION = ("quant_method", "quant_bits", "bnb_4bit_quant_type")
 _OTHER_WEIGHTS = ("teacher_model", "teacher_adapters", "ref_model", "ref_adapters", "reward_model")
-_PLAIN_TEXT = "{{ messages | map(attribute='content') | join('\\n\\n') }}"
+
+# What the user gives for one of these replaces the checkpoint's choice for all of them.
+_CHOICES = (
+    ({"dataset", "val_dataset"}, {"split_dataset_ratio"}),
+    ({"reward_funcs"}, {"reward_weights"}),
+    ({"tools", "multi_turn_scheduler", "gym_env"}, {"use_gym_env"}),
+)
 
 
-def recover(written: Mapping[str, Any], names: Iterable[str] = PROMPTING) -> dict[str, Any]:
+def recovered(job: type[Arguments], written: dict[str, Any]) -> dict[str, Any]:
+    """A job's options as written, with those that it takes from its checkpoint."""
+    names = [name for name in PROMPTING if name in options_of(job)]
+    if job is ExportArguments:
+        names.append("torch_dtype")
+    elif job is InferArguments:
+        names += ["max_completion_length", *_evaluation(written)]
+    options = recover(written, names)
+    if "num_generations_eval" in options.keys() - written.keys():
+        options["num_samples"] = options.pop("num_generations_eval")
+    is_used_as_trained = options.get("adapters") and not issubclass(job, TrainingArguments)
+    return recover(options, QUANTISATION) if is_used_as_trained else options
+
+
+def _evaluation(written: dict[str, Any]) -> set[str]:
+    """What --load_data_args takes from the run. It is the only way in which a checkpoint names code to run."""
+    declared = options_of(InferArguments)
+
+    def value(name: str) -> Any:
+        with suppress(ValueError):  # reported with the other mistakes
+            return read_value(declared[name], written.get(name))
+
+    if not value("load_data_args"):
+        return set()
+    names = {"torch_dtype", *(name for name, option in declared.items() if option.path not in ((), ("model",)))}
+    if value("temperature") != 0 and "num_samples" not in written:  # greedy sampling has only one reply to give
+        names.add("num_generations_eval")
+    return names.difference(*(leading | others for leading, others in _CHOICES if leading & written.keys()))
+
+
+def recover(written: Mapping[str, Any], names: Iterable[str]) -> dict[str, Any]:
     """The options as written, over those of `names` that the checkpoint in --adapters or --model was trained with.
 
     Either flag takes a checkpoint or a run's folder. In the result, `model` has whole weights and `adapters` a LoRA.
@@ -32,12 +74,12 @@ def recover(written: Mapping[str, Any], names: Iterable[str] = PROMPTING) -> dic
     folder = _checkpoint_folder(Path(given).expanduser())
     saved = read_json(folder / "args.json")
     wanted = (name for name in names if name not in options and saved.get(name) is not None)
-    recovered = as_recorded({name: saved[name] for name in wanted}, folder / "args.json")
+    taken = as_recorded({name: saved[name] for name in wanted}, folder / "args.json")
     if (folder / "adapter_config.json").is_file():
         if not (adapters and model):
             base = read_json(folder / "adapter_config.json").get("base_model_name_or_path")
             options["model"] = saved.get("model") or base
-            recovered["model_revision"] = saved.get("model_revision")
+            taken["model_revision"] = saved.get("model_revision")
         options["adapters"] = [str(folder)]
     elif (folder / "config.json").is_file():
         if adapters and model:
@@ -45,7 +87,7 @@ def recover(written: Mapping[str, Any], names: Iterable[str] = PROMPTING) -> dic
         options |= {"model": str(folder), "adapters": []}
     elif adapters and not model:
         raise UserError(f"--adapters {given}: no checkpoint is there. For an adapter on the hub, also give --model.")
-    return {name: value for name, value in recovered.items() if value is not None} | options
+    return {name: value for name, value in taken.items() if value is not None} | options
 
 
 def as_recorded(options: dict[str, Any], source: str | Path) -> dict[str, Any]:
@@ -75,28 +117,3 @@ def _checkpoint_folder(path: Path) -> Path:
     if runs and not (path / "config.json").exists():
         raise UserError(f"{path} holds one folder per run. Name a run; the latest is {runs[-1].parent}.")
     return path
-
-
-def serving_template(tokenizer: Any, data: TemplateArguments, name: str | None = None) -> str:
-    """A chat template with which any server prompts the model as in training. A request can still override it."""
-    if data.use_chat_template and tokenizer.chat_template:
-        template = tokenizer.get_chat_template(name)
-    else:
-        template = "{{ bos_token }}" * adds_bos(tokenizer) + _PLAIN_TEXT
-    # Jinja reads Python's literals, so repr() keeps the user's text from being taken as template code.
-    defaults = [
-        f"{{% if {key} is not defined %}}{{% set {key} = {value!r} %}}{{% endif %}}"
-        for key, value in data.variables.items()
-        if key.isidentifier()
-    ]
-    if data.system:
-        system = [{"role": "system", "content": data.system}]
-        defaults.append(
-            f"{{% if messages[0].role != 'system' %}}{{% set messages = {system!r} + messages %}}{{% endif %}}"
-        )
-    # The empty expression keeps trim_blocks from eating a first newline, and a server from taking text for a path.
-    return "".join(defaults) + "{{ '' }}" * (not template.lstrip(" \t").startswith("{")) + template
-
-
-def adds_bos(tokenizer: Any) -> bool:
-    return tokenizer.encode("x")[:1] == [tokenizer.bos_token_id]

@@ -1,19 +1,17 @@
-"""What checkpoints hold, which one a run goes on from, and which options may then change."""
+"""Which checkpoint a run goes on from, and which options may then change."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from rlft.arguments.batch import BatchPlan
-from rlft.arguments.fields import Arguments, option, options_of
+from rlft.arguments.fields import Arguments, options_of
+from rlft.arguments.optimization import STEP_ROWS
 from rlft.arguments.parsing import to_dict
+from rlft.arguments.rlhf import RLHFArguments
+from rlft.arguments.training import TrainingArguments
+from rlft.checkpoints.saved import Saved, checkpoints_in, flaw, renamed_checkpoints
 from rlft.errors import UserError
-from rlft.run.saved import Saved, checkpoints_in, flaw, renamed_checkpoints
-
-if TYPE_CHECKING:
-    from rlft.arguments.offline import OfflineArguments
-    from rlft.arguments.rlhf import RLHFArguments
 
 # With another value, the saved weights, rollout, reference or random streams would mean something else.
 FIXED = """
@@ -27,40 +25,32 @@ BATCH = ("per_device_train_batch_size", "gradient_accumulation_steps", "steps_pe
 FREE_GROUPS = ("performance", "distributed", "engine", "evaluation", "output", "checkpoint")
 
 
-@dataclass(frozen=True, kw_only=True)
-class CheckpointArguments(Arguments):
-    """Checkpoints"""
-
-    resume_from_checkpoint: str | None = option(
-        None, "A checkpoint or a run to go on from, or `auto` for the newest in output_dir, if it has any."
-    )
-    save_total_limit: int | None = option(
-        None, "The most checkpoints to keep. The last and the best always stay. Default: all.", at_least=1
-    )
-    save_only_model: bool = option(False, "Save only the weights, which cannot be resumed, unless the run is stopped.")
-
-    def source(self, output_dir: str) -> Saved | None:
-        """The checkpoint to resume from. None starts afresh."""
-        if not self.resume_from_checkpoint:
-            return None
-        if self.resume_from_checkpoint == "auto":
-            saved = Saved.newest_in(Path(output_dir))
-            if not saved and (renamed := renamed_checkpoints(Path(output_dir))):
-                raise UserError(
-                    f"{output_dir} holds a run whose checkpoint has been renamed. To go on with it, give "
-                    f"--resume_from_checkpoint {renamed[0]}. To start afresh, choose another --output_dir."
-                )
-            return saved
-        path = Path(self.resume_from_checkpoint).expanduser()
-        if not path.is_dir():
-            raise UserError(f"--resume_from_checkpoint {path}: there is no such folder. Give a checkpoint, or auto.")
-        return Saved.newest_in(path) or Saved.at(path)
+def resume_source(job: TrainingArguments) -> Saved | None:
+    """The checkpoint to resume from. None starts afresh."""
+    given, output = job.checkpoint.resume_from_checkpoint, Path(str(job.output.for_model(job.model.model).output_dir))
+    if not given:
+        return None
+    if given == "auto":
+        saved = Saved.newest_in(output)
+        if not saved and (renamed := renamed_checkpoints(output)):
+            raise UserError(
+                f"{output} holds a run whose checkpoint has been renamed. To go on with it, give "
+                f"--resume_from_checkpoint {renamed[0]}. To start afresh, choose another --output_dir."
+            )
+        return saved
+    if not (path := Path(given).expanduser()).is_dir():
+        raise UserError(f"--resume_from_checkpoint {path}: there is no such folder. Give a checkpoint, or auto.")
+    return Saved.newest_in(path) or Saved.at(path)
 
 
-def step_shape(plan: BatchPlan, by_micro_batch: bool) -> dict[str, int]:
-    """The sizes that the gradient depends on."""
-    sizes = {"step_rows": plan.step_rows, "rollout_rows": plan.rollout_rows}
-    return sizes | ({"device_rows": plan.device_rows} if by_micro_batch else {})
+def with_batch_of(saved: Saved, job: TrainingArguments) -> TrainingArguments:
+    """A run that goes on with its old options keeps its batch, on any number of ranks."""
+    rows, devices = saved.batch.get("step_rows", STEP_ROWS), saved.options.get("batch_devices")
+    if isinstance(job, RLHFArguments) and not job.distributed.batch_devices and isinstance(devices, int):
+        as_before = replace(job, distributed=replace(job.distributed, batch_devices=max(1, devices))).batched(rows)
+        if fits(saved, as_before.step_shape):
+            return as_before
+    return job.batched(rows)
 
 
 def fits(saved: Saved, shape: dict[str, int]) -> bool:
@@ -82,15 +72,7 @@ def describe_change(name: str, old: Any, new: Any) -> str:
     return f"--{name} is {new!r:.200}, and was {old!r:.200}"
 
 
-def resume_problems(job: "RLHFArguments | OfflineArguments") -> Iterator[str]:
-    try:
-        if saved := job.resume_source():
-            yield from _conflicts(saved, job, job.step_shape)
-    except UserError as error:
-        yield str(error)
-
-
-def _conflicts(saved: Saved, job: Arguments, shape: dict[str, int]) -> Iterator[str]:
+def resume_problems(saved: Saved, job: TrainingArguments) -> Iterator[str]:
     was, method = (options.get("rlhf_type", "sft") for options in (saved.options, to_dict(job)))
     if was != method:
         yield (
@@ -102,7 +84,7 @@ def _conflicts(saved: Saved, job: Arguments, shape: dict[str, int]) -> Iterator[
     for name, (old, new) in changed.items():
         if _is_conflict(name, old, new):
             yield f"{describe_change(name, old, new)} in {saved.path}. It cannot change when resuming."
-    if not fits(saved, shape):
+    if not fits(saved, job.step_shape):
         flags = "; ".join(describe_change(name, *changed[name]) for name in BATCH if name in changed)
         rollout = saved.batch.get("rollout_rows")
         yield (
@@ -112,9 +94,7 @@ def _conflicts(saved: Saved, job: Arguments, shape: dict[str, int]) -> Iterator[
         )
 
 
-def resume_notices(job: "RLHFArguments | OfflineArguments") -> Iterator[str]:
-    if not (saved := job.resume_source()):
-        return
+def resume_notices(saved: Saved, job: Arguments) -> Iterator[str]:
     for name, (old, new) in changes(saved, job).items():
         if name not in (*BATCH, "dry_run"):
             yield f"{describe_change(name, old, new)} in the checkpoint. The new value applies."

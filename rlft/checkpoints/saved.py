@@ -1,27 +1,16 @@
 """Find checkpoints and tell whether they are whole, without torch. docs/checkpoints.md describes the format."""
 
-import json
 import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from rlft.checkpoints.checksums import MANIFEST, damaged, listed
 from rlft.errors import UserError
-from rlft.run.checksums import MANIFEST, damaged, listed
+from rlft.files import read_json
 
 FORMAT_VERSION = 2
 ARGS, HELD_OUT, STATE, PROGRESS = "args.json", "held_out.json", "state", "progress.json"
-
-
-def read_json(path: Path) -> dict[str, Any]:
-    """A file's JSON object, which is empty if there is no such file."""
-    try:
-        content = json.loads(path.read_text(encoding="utf-8")) if path.is_file() else {}
-    except (OSError, ValueError) as error:
-        raise UserError(f"Cannot read {path}: {error}") from None
-    if not isinstance(content, dict):
-        raise UserError(f"Cannot read {path}: it holds no JSON object.")
-    return content
 
 
 def checkpoints_in(folder: Path) -> dict[int, Path]:
