@@ -62,8 +62,8 @@ def page() -> str:
         lines += ["", f"## {names}", "", job.summary]
         for title, options in sections(resolve_name(job.arguments)).items():
             lines += table(f"### {title}", options)
-    for method, stage in PREFERENCE_JOBS.items():
-        own = [option for name, option in options_of(stage).items() if name not in options_of(SFTArguments)]
+    for method, job_type in PREFERENCE_JOBS.items():
+        own = [option for name, option in options_of(job_type).items() if name not in options_of(SFTArguments)]
         lines += table(f"## `rlft rlhf --rlhf_type {method}`\n\nThose of `rlft sft` but `loss_scale`, and these.", own)
     return "\n".join(lines)
 

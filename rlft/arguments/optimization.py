@@ -58,9 +58,9 @@ class OptimizationArguments(Arguments):
 class PerformanceArguments(Arguments):
     """Speed and memory (none of these changes the gradient)"""
 
-    mini_batch_size: int | None = option(None, "The most completions in one pass through the model.", at_least=1)
+    mini_batch_size: int | None = option(None, "The most completions in one forward and backward pass.", at_least=1)
     max_tokens_per_pass: int | None = option(
-        None, "The most tokens in one pass through the model. Default: what free memory allows.", at_least=1
+        None, "The most tokens in one forward and backward pass. Default: what free memory allows.", at_least=1
     )
     gradient_checkpointing: bool | None = option(
         None, "Recompute activations to save memory. Default: only when memory needs it."

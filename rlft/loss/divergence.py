@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.linalg import vecdot
 
 from rlft.errors import UserError
 from rlft.loss.fused import LossOutput, launching, prepare_operands
 from rlft.loss.gradients import Gradients, spans
 from rlft.loss.head import Head, TorchSoftmax
+from rlft.loss.torch_divergence import TorchDivergence
 
 MIN_BIAS = -1e5  # stands in for the -inf that rules a token out
 
@@ -24,37 +24,6 @@ class States(NamedTuple):
 
     hidden: Tensor  # [N, H]
     head: Head
-
-
-class TorchDivergence:
-    """Works on every device, in the dtype of its inputs."""
-
-    def __init__(self, student: TorchSoftmax, teacher: TorchSoftmax, beta: float, weight: float) -> None:
-        self.student, self.teacher, self.beta = student, teacher, beta
-        self.gain = weight * student.head.scale / student.temperature
-
-    @property
-    def chunk_tokens(self) -> int:
-        return max(1, self.student.chunk_tokens // 2)
-
-    def compare(self, own: Tensor, other: Tensor, targets: Tensor, scores: Tensor, learns: bool) -> Tensor | None:
-        """From both models' `hidden @ weight.T + bias` [n, V], return the weighted gradient for the student's.
-
-        `scores` [n, 3] gets each token's divergence, and the student's log-prob and entropy.
-        """
-        (log_p, slope), (log_v, _) = _log_softmax(own, self.student), _log_softmax(other, self.teacher)
-        p, v, beta = log_p.exp(), log_v.exp(), self.beta
-        scores[:, 1], scores[:, 2] = log_p.gather(1, targets[:, None])[:, 0], -vecdot(p, log_p)
-        if beta == 0:
-            scores[:, 0] = vecdot(v, log_v.sub_(log_p))
-            gradient = p.sub_(v)
-        else:
-            log_m = log_v if beta == 1 else p.lerp(v, beta).clamp_(min=torch.finfo(p.dtype).tiny).log_()
-            pull = log_p.sub_(log_m).mul_(1 if beta == 1 else 1 - beta)  # the derivative with respect to p
-            mean_pull = vecdot(p, pull)
-            scores[:, 0] = mean_pull if beta == 1 else mean_pull + beta * vecdot(v, log_v.sub_(log_m))
-            gradient = pull.sub_(mean_pull[:, None]).mul_(p)
-        return gradient.mul_(slope * self.gain) if learns else None
 
 
 def divergence_loss(
@@ -114,17 +83,6 @@ def _products(hidden: Tensor, head: Head) -> Tensor:
     else:
         products = hidden.to(dtype) @ head.weight.T.to(dtype)
     return products if head.bias is None else products.add_(head.bias.clamp(min=MIN_BIAS))
-
-
-def _log_softmax(products: Tensor, softmax: TorchSoftmax) -> tuple[Tensor, Tensor | float]:
-    """Log-probs, and the soft cap's slope. `products` is overwritten."""
-    head, slope = softmax.head, 1.0
-    if head.softcap is None:
-        products *= head.scale / softmax.temperature
-    else:
-        slope = 1 - products.mul_(head.scale / head.softcap).tanh_().square()  # type: ignore[assignment]
-        products *= head.softcap / softmax.temperature
-    return torch.log_softmax(products, 1), slope
 
 
 class _WithGradients(torch.autograd.Function):

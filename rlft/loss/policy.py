@@ -1,4 +1,4 @@
-"""The loss of one pass over packed completions, and the weights that make passes add up to a step."""
+"""The loss of one packed micro-batch, and the weights that make micro-batches add up to a step."""
 
 import math
 

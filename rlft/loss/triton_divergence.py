@@ -7,8 +7,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from rlft.loss.divergence import TorchDivergence
 from rlft.loss.kernels import LEFT_OUT, LN2, base2_logits
+from rlft.loss.torch_divergence import TorchDivergence
 from rlft.loss.triton_softmax import WORKSPACE_BYTES, TritonSoftmax
 
 BLOCK = 2048

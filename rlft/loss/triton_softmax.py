@@ -19,7 +19,7 @@ from rlft.loss.head import Head, Scores, Slope, TorchSoftmax
 WORKSPACE_BYTES = int(1.45 * 2**30)
 
 
-class Tiling(NamedTuple):
+class ProductTiling(NamedTuple):
     rows: int
     columns: int
     depth: int
@@ -27,13 +27,13 @@ class Tiling(NamedTuple):
     tma: bool = False  # Hopper's copy engine, with one long-lived program per multiprocessor
 
 
-HOPPER = Tiling(128, 256, 64, stages=4, tma=True)
+HOPPER = ProductTiling(128, 256, 64, stages=4, tma=True)
 # These two fit the 99 KiB of shared memory that consumer cards give a block.
-PORTABLE = Tiling(128, 128, 64, stages=3)
-FP32 = Tiling(128, 64, 32, stages=2)
+PORTABLE = ProductTiling(128, 128, 64, stages=3)
+FP32 = ProductTiling(128, 64, 32, stages=2)
 
 
-def choose_tiling(weight: Tensor) -> Tiling:
+def choose_tiling(weight: Tensor) -> ProductTiling:
     if weight.dtype == torch.float32:
         return FP32
     return HOPPER if gpu_generation(weight.device) == 9 and weight.shape[1] % 8 == 0 else PORTABLE

@@ -14,10 +14,11 @@ from rlft.hardware import gpu_generation
 from rlft.model.attention import attend
 from rlft.model.experts import mix_experts
 from rlft.model.families import Family
+from rlft.model.kernels import SumOf
 from rlft.model.kernels.gate import POLYNOMIALS
 from rlft.model.kernels.norm import add_and_norm
 from rlft.model.layers import decoder_layers
-from rlft.model.linear import Maker, SumOf, project
+from rlft.model.linear import Maker, project
 from rlft.model.mlp import gated_mlp
 from rlft.model.overrides import Override
 from rlft.model.packing import Segments

@@ -14,8 +14,8 @@ from torch import Tensor, nn
 from torch.nn.functional import linear
 
 from rlft.hardware import runs_triton
+from rlft.model.kernels import SumOf
 
-SumOf = Callable[[Tensor], Tensor | None]  # the fp32 tensor that collects a weight's gradient, if it has one now
 Gradients = tuple[Tensor | None, Tensor | None]  # of a product's leaves, where they did not go to a sum
 
 

@@ -8,12 +8,14 @@ from rlft.console import log_to_terminal
 from rlft.engines.requirements import require
 from rlft.errors import UserError
 
+_SERVERS = {"vllm": "rlft.engines.vllm.server", "lmdeploy": "rlft.engines.server.lmdeploy"}
+
 
 def run(args: DeployArguments) -> None:
     log_to_terminal()
     require(args.infer_backend)
     _check_address(args)
-    import_module(f"rlft.engines.server.{args.infer_backend}").serve(args)
+    import_module(_SERVERS[args.infer_backend]).serve(args)
 
 
 def _check_address(args: DeployArguments) -> None:

@@ -10,9 +10,9 @@ from typing import Any
 
 from rlft.data.episode import Episode
 from rlft.data.layouts import is_conversational
-from rlft.log_names import column_name, metric_name
 from rlft.plugins import find_named, load_plugins
 from rlft.rewards.builtin import BUILT_IN
+from rlft.rewards.log_names import column_name, metric_name
 from rlft.rewards.orm import ORM, orms
 from rlft.rewards.shown import row_of, with_system
 from rlft.runtime.workers import Failed
@@ -61,7 +61,7 @@ class Batch:
 
 
 @dataclass
-class Result:
+class Graded:
     scores: list[float | None] = field(default_factory=list)
     metrics: list[tuple[str, float]] = field(default_factory=list)
     extras: dict[str, list] = field(default_factory=dict)
@@ -106,8 +106,8 @@ class Caller:
         target = find_named(entry, orms, "reward")
         return cls(target, signature, options, target in BUILT_IN.values())
 
-    def __call__(self, batch: Batch) -> Result:
-        result, signature = Result(), self._signature
+    def __call__(self, batch: Batch) -> Graded:
+        result, signature = Graded(), self._signature
         values = _arguments(replace(batch, system="") if self._is_ours else batch, signature.swift_style, result)
         if self._is_ours:
             values.update(solution=[e.prompt.reference for e in batch.episodes], report=result.troubles.__setitem__)
@@ -149,7 +149,7 @@ def _construct(target: type, options: SimpleNamespace) -> Any:
     return target(**values)
 
 
-def _arguments(batch: Batch, swift_style: bool, result: Result) -> dict[str, Any]:
+def _arguments(batch: Batch, swift_style: bool, result: Graded) -> dict[str, Any]:
     episodes = batch.episodes
     texts = [opening * swift_style + episode.text for opening, episode in zip(batch.openings, episodes, strict=True)]
     prompts: list[Any] = [_prompt(episode, batch.system * swift_style) for episode in episodes]

@@ -24,7 +24,7 @@ from rlft.errors import RunError, UserError
 from rlft.plugins import find_named, load_plugins, refuse_registered
 from rlft.rewards.answers.reasoning import left_open
 from rlft.rewards.builtin import BUILT_IN, Accuracy, GymReward
-from rlft.rewards.calling import PROVIDED, Batch, Caller, Result, Signature, constructor_parameters
+from rlft.rewards.calling import PROVIDED, Batch, Caller, Graded, Signature, constructor_parameters
 from rlft.rewards.judge import Judge
 from rlft.rewards.orm import orms
 from rlft.rewards.shown import TAIL_TOKENS, default_system, opening
@@ -85,7 +85,7 @@ class _Reward:
             for runner in self._runners:
                 runner.wait_until_ready()
 
-    def score(self, batch: Batch) -> list[tuple[Batch, Result]]:
+    def score(self, batch: Batch) -> list[tuple[Batch, Graded]]:
         """Each runner takes a run of whole groups."""
         if len(self._runners) == 1:
             return [(batch, self._call(self._runners[0], batch))]
@@ -93,7 +93,7 @@ class _Reward:
         futures = [in_background(self._call, *job) for job in zip(self._runners, parts, strict=False)]
         return [(part, future.result()) for part, future in zip(parts, futures, strict=True)]
 
-    def _call(self, runner: Worker | InProcess, batch: Batch) -> Result:
+    def _call(self, runner: Worker | InProcess, batch: Batch) -> Graded:
         try:
             return runner.call(batch, self._seconds)
         except Failed as failure:
@@ -228,7 +228,7 @@ class Rewards:
             earlier = []
         return (*episode.prompt.token_ids[-TAIL_TOKENS:], *earlier[-TAIL_TOKENS:])[-TAIL_TOKENS:]
 
-    def _collect(self, name: str, parts: list[tuple[Batch, Result]]) -> list[float | None]:
+    def _collect(self, name: str, parts: list[tuple[Batch, Graded]]) -> list[float | None]:
         scores: list[float | None] = []
         logged, failures = defaultdict(list), 0
         for part, result in parts:

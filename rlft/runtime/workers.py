@@ -80,16 +80,16 @@ class Worker:
 
     def _start(self) -> None:
         self._connection, theirs = Pipe()
-        lifeline, held = os.pipe()
+        watchdog, held = os.pipe()
         code = f"import sys; sys.path[:] = {sys.path!r}; from {__name__} import serve; serve(*map(int, sys.argv[1:]))"
         self._process = subprocess.Popen(
-            [sys.executable, "-u", "-c", code, str(theirs.fileno()), str(lifeline)],
+            [sys.executable, "-u", "-c", code, str(theirs.fileno()), str(watchdog)],
             stdin=subprocess.DEVNULL,
-            pass_fds=(theirs.fileno(), lifeline),
+            pass_fds=(theirs.fileno(), watchdog),
             start_new_session=True,  # one group to kill, and Ctrl-C is left to the trainer
         )
         theirs.close()
-        os.close(lifeline)
+        os.close(watchdog)
         self._kill = weakref.finalize(self, _kill_group, self._process, held, os.getpid())
         self._connection.send(self._recipe)
         self._ready = self._idle = False
@@ -138,20 +138,20 @@ class Worker:
         self._kill()
 
 
-def _kill_group(process: subprocess.Popen, lifeline: int, owner: int) -> None:
+def _kill_group(process: subprocess.Popen, watchdog: int, owner: int) -> None:
     if os.getpid() == owner:  # a fork inherits the finalizer
         with suppress(ProcessLookupError):
             os.killpg(process.pid, signal.SIGKILL)
         process.wait()
-    os.close(lifeline)
+    os.close(watchdog)
 
 
-def serve(channel: int, lifeline: int) -> None:
+def serve(channel: int, watchdog: int) -> None:
     """The child's side of a Worker."""
-    # When the parent's end of the lifeline closes, the kernel sends SIGIO to this process group. That signal's
+    # When the parent's end of that pipe closes, the kernel sends SIGIO to this process group. That signal's
     # default action ends a process even if it is stuck in C code, where no Python handler or thread would run.
-    fcntl.fcntl(lifeline, fcntl.F_SETOWN, -os.getpid())
-    fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
+    fcntl.fcntl(watchdog, fcntl.F_SETOWN, -os.getpid())
+    fcntl.fcntl(watchdog, fcntl.F_SETFL, os.O_ASYNC)
     # A scheduler may send SIGTERM to every process of a job. The trainer then still needs its rewards to finish a step.
     signal.signal(signal.SIGTERM, lambda *_: None)
     os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))

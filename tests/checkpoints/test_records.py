@@ -12,7 +12,7 @@ import pytest
 import rlft
 from rlft.checkpoints.checksums import check_weights
 from rlft.errors import RunError, UserError
-from rlft.log_names import column_name, metric_name
+from rlft.rewards.log_names import column_name, metric_name
 from tests.checkpoints.test_folder import FORMAT_1, FORMAT_1_OPTIONS
 from tests.stages.jobs import ROWS, write
 from tests.trainer.runs import checksum, options, read_log

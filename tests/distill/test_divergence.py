@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from rlft.errors import UserError
 from rlft.loss import Head, States, divergence_loss, triton_divergence
-from rlft.loss.divergence import TorchDivergence
+from rlft.loss.torch_divergence import TorchDivergence
 from tests.distill.reference import divergences
 from tests.loss.reference import DEVICE
 

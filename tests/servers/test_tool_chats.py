@@ -102,7 +102,7 @@ def test_vllms_parser_reads_the_call_that_the_template_writes(family):
 
 @pytest.mark.vllm
 def test_a_parser_that_vllm_lacks_is_refused_with_its_list(model_dir):
-    from rlft.engines.server.vllm import _usable_parser
+    from rlft.engines.vllm.server import _usable_parser
 
     with pytest.raises(UserError, match="hermes"):
         _usable_parser(

@@ -9,7 +9,7 @@ from rlft.arguments.deploy import DeployArguments
 from rlft.arguments.templates import serving_template
 
 
-class Markup(NamedTuple):
+class CallFormat(NamedTuple):
     """One way to write a call, and each engine's parser for it."""
 
     marker: str  # in a rendered chat with a call of `probe`
@@ -18,24 +18,24 @@ class Markup(NamedTuple):
 
 
 MARKUPS = (
-    Markup("<seed:tool_call>", "seed_oss"),
-    Markup("<function=probe>", "qwen3_coder", "qwen3coder"),
-    Markup("</arg_key>", "glm47", "glm47"),
-    Markup('<tool_call>\n{"name"', "hermes", "qwen3"),
-    Markup('{"name": "probe", "parameters": {"x"', "llama3_json", "llama3"),
-    Markup("[TOOL_CALLS]", "mistral"),
-    Markup("<|tool_call>call:", "gemma4"),
-    Markup("<start_function_call>", "functiongemma"),
-    Markup("to=functions.probe", "openai"),
-    Markup("<|tool_call_start|>", "lfm2"),
-    Markup("<|tool_list_start|>", "lfm2"),
-    Markup("<function_calls>probe(", "olmo3"),
-    Markup("<|tool_calls_section_begin|>", "kimi_k2", "kimi_k2"),
-    Markup("<minimax:tool_call>", "minimax_m2"),
-    Markup('<function name="probe">', "minicpm5"),
-    Markup("<｜DSML｜ calls>", "deepseek_v41"),
-    Markup("<|content_invoke_tool_json|>", "inkling"),
-    Markup("<atem:function_calls>", "muse_glimmer"),
+    CallFormat("<seed:tool_call>", "seed_oss"),
+    CallFormat("<function=probe>", "qwen3_coder", "qwen3coder"),
+    CallFormat("</arg_key>", "glm47", "glm47"),
+    CallFormat('<tool_call>\n{"name"', "hermes", "qwen3"),
+    CallFormat('{"name": "probe", "parameters": {"x"', "llama3_json", "llama3"),
+    CallFormat("[TOOL_CALLS]", "mistral"),
+    CallFormat("<|tool_call>call:", "gemma4"),
+    CallFormat("<start_function_call>", "functiongemma"),
+    CallFormat("to=functions.probe", "openai"),
+    CallFormat("<|tool_call_start|>", "lfm2"),
+    CallFormat("<|tool_list_start|>", "lfm2"),
+    CallFormat("<function_calls>probe(", "olmo3"),
+    CallFormat("<|tool_calls_section_begin|>", "kimi_k2", "kimi_k2"),
+    CallFormat("<minimax:tool_call>", "minimax_m2"),
+    CallFormat('<function name="probe">', "minicpm5"),
+    CallFormat("<｜DSML｜ calls>", "deepseek_v41"),
+    CallFormat("<|content_invoke_tool_json|>", "inkling"),
+    CallFormat("<atem:function_calls>", "muse_glimmer"),
 )
 
 _PARAMETERS = {"type": "object", "properties": {"x": {"type": "integer", "description": "Any."}}, "required": ["x"]}

@@ -1,1 +1,1 @@
-"""vLLM inside a training process, and what it shares with the server."""
+"""All that touches vLLM, inside a training process or as a server."""

@@ -11,7 +11,7 @@ import triton.language as tl
 from torch import Tensor
 
 from rlft.hardware import processors
-from rlft.model.linear import SumOf
+from rlft.model.kernels import SumOf
 
 TILE, VALUES_PER_WARP, WARPS_PER_PROCESSOR = 2048, 512, 16
 

@@ -23,7 +23,7 @@ Record = dict[str, Any]
 
 
 @dataclass(frozen=True)
-class Completion:
+class ShownCompletion:
     text: str
     rewards: dict[str, Any]
     advantage: Any
@@ -33,7 +33,7 @@ class Completion:
 @dataclass(frozen=True)
 class Group:
     prompt: str
-    completions: list[Completion]
+    completions: list[ShownCompletion]
     hidden: int  # completions past GROUP_LIMIT
 
     @property
@@ -135,7 +135,7 @@ def _read_step(content: mmap.mmap, number: int, budget: int) -> Step:
 def _read_group(members: Iterator[Record]) -> Group:
     records = list(islice(members, GROUP_LIMIT))
     completions = [
-        Completion(
+        ShownCompletion(
             text=_shorten(record.get("completion", "")),
             rewards=record["rewards"] if isinstance(record.get("rewards"), dict) else {},
             advantage=record.get("advantage"),

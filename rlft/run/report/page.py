@@ -25,7 +25,7 @@ CLOCKS = {"epoch", "elapsed_time", "remaining_time"}  # not worth a chart
 
 
 @dataclass(frozen=True)
-class Run:
+class ReportedRun:
     folder: Path
     name: str
     options: dict[str, Any]
@@ -65,7 +65,7 @@ def find_runs(paths: Sequence[Path]) -> list[Path]:
     return folders
 
 
-def _read_run(folder: Path, folders: list[Path], steps: Sequence[int]) -> Run:
+def _read_run(folder: Path, folders: list[Path], steps: Sequence[int]) -> ReportedRun:
     metrics = read_metrics(folder / LOG)
     try:
         options = dict(json.loads((folder / "args.json").read_bytes()))
@@ -73,7 +73,7 @@ def _read_run(folder: Path, folders: list[Path], steps: Sequence[int]) -> Run:
         options = {}
         metrics.notes.append("args.json is missing or damaged, so the options are not shown.")
     shown, every_step = read_steps(folder / "completions.jsonl", steps, TEXT_BUDGET // len(folders))
-    return Run(folder, _short_name(folder, folders), options, metrics, shown, every_step)
+    return ReportedRun(folder, _short_name(folder, folders), options, metrics, shown, every_step)
 
 
 def _short_name(folder: Path, folders: list[Path]) -> str:
@@ -87,7 +87,7 @@ def _chart_order(name: str) -> tuple[int, bool, str]:
     return rank, name.startswith("eval_"), name
 
 
-def _render(runs: list[Run], wanted: Sequence[int]) -> str:
+def _render(runs: list[ReportedRun], wanted: Sequence[int]) -> str:
     names = sorted({name for run in runs for name in run.metrics.series} - CLOCKS, key=_chart_order)
     curves = [
         charts.make_chart(
