@@ -6,6 +6,7 @@ python -m benchmarks.sft [--shape 1.5b] [--workload math] [--lora] [--json]
 import json
 import tempfile
 from dataclasses import replace
+from itertools import cycle, islice
 from pathlib import Path
 
 import torch
@@ -73,7 +74,7 @@ def time_trl(case: Case, model: str, packing: bool) -> dict[str, float]:
         )
         trainer.train()
     lengths, per_step = [len(ids) for ids in trainer.train_dataset["input_ids"]], batch * accumulation
-    return speed(meter, sum(lengths[per_step : per_step * case.steps]))
+    return speed(meter, sum(islice(cycle(lengths), per_step, per_step * case.steps)))
 
 
 def register_varlen() -> str:

@@ -2,10 +2,10 @@
 
 import copy
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
 from itertools import chain
 from pathlib import Path
 
+import torch
 from peft import PeftModel
 from safetensors import safe_open
 from safetensors.torch import save_file
@@ -13,13 +13,14 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from transformers.dynamic_module_utils import custom_object_save
 
+from rlft.files import write_json
 from rlft.model.adapters import text_model_name
 from rlft.model.lora import TRAINED, breaks_tie, causal_lm
 from rlft.model.origin import BASE_RECORD, origin_of
+from rlft.model.quantised import plain_tensors
 from rlft.model.sharding import local_rows
 from rlft.model.stops import with_tokenizer_stops
 from rlft.model.weights import policy_weights, whole
-from rlft.run.folder import write_json
 
 Named = Iterable[tuple[str, Tensor]]
 FILE_BYTES = 2**31
@@ -29,8 +30,7 @@ def write_tensors(folder: Path, stem: str, tensors: Named) -> dict[str, str]:
     """Named as transformers does: STEM.safetensors, or STEM-00001-of-00002.safetensors. Returns each tensor's file."""
     parts = []
     for number, bucket in enumerate(_buckets(tensors)):
-        with _ordinary_mode(folder / f"{stem}.{number}") as path:
-            save_file(bucket, path, metadata={"format": "pt"})
+        save_file(bucket, folder / f"{stem}.{number}", metadata={"format": "pt"})
         parts.append(list(bucket))
         bucket.clear()
     files: dict[str, str] = {}
@@ -39,15 +39,6 @@ def write_tensors(folder: Path, stem: str, tensors: Named) -> dict[str, str]:
         (folder / f"{stem}.{number}").rename(folder / file)
         files |= dict.fromkeys(names, file)
     return files
-
-
-@contextmanager
-def _ordinary_mode(path: Path) -> Iterator[Path]:
-    """safetensors replaces a file with one that only its owner can read."""
-    path.touch()
-    mode = path.stat().st_mode
-    yield path
-    path.chmod(mode)
 
 
 def _buckets(tensors: Named) -> Iterator[dict[str, Tensor]]:
@@ -90,20 +81,21 @@ def model_tensors(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
     return policy_weights(model)
 
 
-def write_model(folder: Path, model: nn.Module, tensors: Named, tokenizer: PreTrainedTokenizerBase) -> None:
+def write_model(
+    folder: Path, model: nn.Module, tensors: Named, tokenizer: PreTrainedTokenizerBase, dtype: torch.dtype | None = None
+) -> None:
     """What `save_pretrained` writes, which would need all weights at once. The tokenizer only gives stop tokens."""
     base = causal_lm(model)
-    origin = origin_of(base)
+    origin, dtype = origin_of(base), dtype or base.dtype
     if isinstance(model, PeftModel):
         adapter = {name: tensor.cpu() for name, tensor in tensors}
-        with _ordinary_mode(folder / "adapter_model.safetensors"):
-            model.save_pretrained(folder, selected_adapters=[TRAINED], save_embedding_layers=False, state_dict=adapter)
+        model.save_pretrained(folder, selected_adapters=[TRAINED], save_embedding_layers=False, state_dict=adapter)
+        write_json(folder / BASE_RECORD, {"fingerprint": origin.sources[0][1] if origin.sources else None})
     else:
-        _write_weights(folder, chain(tensors, origin.unloaded_tensors(base.dtype)))
-        _write_config(folder, base)
+        _write_weights(folder, chain(tensors, plain_tensors(origin.unloaded, origin.block_size, dtype)))
+        _write_config(folder, base, dtype)
         for name, content in origin.files.items():
             write_json(folder / name, content)
-    write_json(folder / BASE_RECORD, {"fingerprint": origin.fingerprint})
     if base.can_generate():
         generation = copy.deepcopy(base.generation_config)
         generation.eos_token_id = list(with_tokenizer_stops(origin.stop_token_ids, tokenizer)) or None
@@ -117,12 +109,12 @@ def _write_weights(folder: Path, tensors: Named) -> None:
         write_json(folder / "model.safetensors.index.json", {"metadata": {"total_size": size}, "weight_map": files})
 
 
-def _write_config(folder: Path, model: PreTrainedModel) -> None:
+def _write_config(folder: Path, model: PreTrainedModel, dtype: torch.dtype) -> None:
     """Of the weights as `policy_weights` gives them: merged and dequantised."""
     config = copy.deepcopy(model.config)
     config.architectures = [type(model).__name__]
     for part in config, config.get_text_config():
-        part.dtype = model.dtype
+        part.dtype = dtype
         vars(part).pop("quantization_config", None)
         if breaks_tie(model):
             part.tie_word_embeddings = False

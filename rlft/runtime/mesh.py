@@ -49,7 +49,8 @@ class Mesh:
         size, timeout = world_size(), timedelta(seconds=patience)
         with ExitStack() as leaving:
             if (size > 1 or layout.sharded) and not dist.is_initialized():
-                _start_group(device, size, timeout)
+                on_gpus = "cuda:nccl,cpu:gloo" if layout.offload else "nccl"  # TRL clips offloaded gradients in place
+                _start_group(on_gpus if device.type == "cuda" else "gloo", size, timeout)
                 leaving.callback(lambda: dist.is_initialized() and dist.destroy_process_group())  # vLLM may be first
             if size == 1:
                 yield cls(device, layout)
@@ -207,13 +208,12 @@ def _as_bytes(tensor: Tensor) -> bytes:
     return tensor.numpy().tobytes()
 
 
-def _start_group(device: torch.device, size: int, timeout: timedelta) -> None:
+def _start_group(backend: str, size: int, timeout: timedelta) -> None:
     with _reaching_the_others():
         store, rank, _ = _meet() if size > 1 else (dist.HashStore(), 0, 1)
         # The store outlives a group, and still holds the addresses of an earlier run in this process.
         store = dist.PrefixStore(f"rlft/{next(_JOINS)}", store)
         os.environ.setdefault("NCCL_RUNTIME_CONNECT", "0")  # or each algorithm would allocate when it is first used
-        backend = "nccl" if device.type == "cuda" else "gloo"
         dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)
 
 

@@ -12,7 +12,8 @@ from rlft.backends.transformers.optimizer import MOMENTS
 from rlft.backends.transformers.state import ModelState
 from rlft.model.lora import causal_lm
 from rlft.model.overrides import Override, overridden
-from rlft.model.tensor_files import Named
+from rlft.model.sharding import local, reshard
+from rlft.model.tensor_files import Named, write_model
 from rlft.model.weights import policy_weights
 
 
@@ -20,7 +21,7 @@ class TRLOptimizer:
     """The state of the trainer's AdamW, whose weights are in float32 and so their own masters."""
 
     def __init__(self, trainer: Any) -> None:
-        self.adamw, self.scaler = trainer.create_optimizer(), trainer.accelerator.scaler
+        self.adamw, self.scaler = trainer.optimizer, trainer.accelerator.scaler
         self.parameters = [parameter for group in self.adamw.param_groups for parameter in group["params"]]
         for parameter in self.parameters:  # AdamW would leave out a weight that has had no gradient yet
             moments = {name: torch.zeros_like(parameter) for name in MOMENTS}
@@ -38,8 +39,8 @@ class TRLOptimizer:
 
     def tensors(self) -> Iterator[tuple[str, Tensor, Tensor]]:
         for parameter in self.parameters:
-            yield "master", parameter, parameter.data
-            yield from ((name, parameter, self.adamw.state[parameter][name]) for name in MOMENTS)
+            yield "master", parameter, local(parameter)
+            yield from ((name, parameter, local(self.adamw.state[parameter][name])) for name in MOMENTS)
 
     def copy_masters_to_model(self) -> None:
         """They are one and the same."""
@@ -49,12 +50,20 @@ class TRLOptimizer:
 class TRLState(ModelState):
     dtype: torch.dtype  # of the model as it was loaded
 
-    def write_model(self, folder: Path, tensors: Named) -> None:
+    def model_tensors(self) -> Named:
+        """A reward model is merged, so that it loads as any sequence classifier does."""
+        reshard(self.model)  # an evaluation leaves some weights gathered
         with overridden(_rounded(self.model, self.dtype)):
-            if (base := causal_lm(self.model)).can_generate():
-                super().write_model(folder, tensors)
-            else:  # a reward model is merged, so that it loads as any sequence classifier does
-                ModelState(base, self.tokenizer, self.optimizer).write_model(folder, policy_weights(self.model))
+            yield from super().model_tensors() if self.model.can_generate() else policy_weights(self.model)
+
+    def state_tensors(self) -> Named:
+        reshard(self.model)
+        return super().state_tensors()
+
+    def write_model(self, folder: Path, tensors: Named) -> None:
+        model = self.model if self.model.can_generate() else causal_lm(self.model)
+        write_model(folder, model, tensors, self.tokenizer, self.dtype)
+        self.tokenizer.save_pretrained(folder)
 
 
 def _rounded(model: nn.Module, dtype: torch.dtype) -> Iterator[Override]:

@@ -23,6 +23,12 @@ def free_port():
         return listener.getsockname()[1]
 
 
+def sharing_a_gpu(rank):
+    """Each rank poses as a machine of its own, so NCCL lets them share a GPU and talk over loopback."""
+    nccl = dict(NET="Socket", SOCKET_IFNAME="lo", SOCKET_FAMILY="AF_INET", IB_DISABLE=1, RAS_ENABLE=0, MAX_CTAS=2)
+    return {f"NCCL_{name}": str(value) for name, value in (nccl | dict(HOSTID=rank)).items()} | {"LOCAL_RANK": "0"}
+
+
 def _enter(variables, log, function, arguments):
     os.environ.update(variables)
     with Path(log).open("a") as file:
@@ -33,11 +39,14 @@ def _enter(variables, log, function, arguments):
 
 
 @contextmanager
-def started(ranks, log, function, *arguments):
+def started(ranks, log, function, *arguments, gpu=False):
     """Call `function` in each of `ranks` processes, with the variables that torchrun sets."""
     shared = {"WORLD_SIZE": str(ranks), "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
     variables = [shared | {"RANK": str(rank), "LOCAL_RANK": str(rank)} for rank in range(ranks)] if ranks > 1 else [{}]
-    processes = [CONTEXT.Process(target=_enter, args=(own, log, function, arguments)) for own in variables]
+    if gpu:
+        variables = [own | sharing_a_gpu(rank) for rank, own in enumerate(variables)]
+    context = multiprocessing.get_context("spawn") if gpu else CONTEXT
+    processes = [context.Process(target=_enter, args=(own, log, function, arguments)) for own in variables]
     try:
         for process in processes:
             process.start()
@@ -56,10 +65,10 @@ def statuses(processes, seconds=DEADLINE):
     return [process.exitcode for process in processes]
 
 
-def run(ranks, folder, function, *arguments, status=0):
+def run(ranks, folder, function, *arguments, status=0, gpu=False):
     """Returns what the processes printed."""
     log = Path(folder, f"output-{time.monotonic_ns()}.txt")
-    with started(ranks, log, function, *arguments) as processes:
+    with started(ranks, log, function, *arguments, gpu=gpu) as processes:
         assert statuses(processes) == [status] * ranks, log.read_text()
     return log.read_text()
 

@@ -11,11 +11,10 @@ import torch.distributed as dist
 
 from rlft.arguments.distributed import Layout
 from rlft.runtime.mesh import Mesh
-from tests.distributed.processes import free_port
+from tests.distributed.processes import free_port, sharing_a_gpu
 
 pytestmark = pytest.mark.gpu
 TIMEOUT = 8
-SETTINGS = dict(NET="Socket", SOCKET_IFNAME="lo", SOCKET_FAMILY="AF_INET", IB_DISABLE="1", RAS_ENABLE="0", MAX_CTAS="2")
 
 
 def sum_on_a_full_gpu_and_wait_for_a_save():
@@ -47,11 +46,10 @@ def sum_on_a_full_gpu_and_wait_for_a_save():
 
 
 def test_nccl_needs_no_memory_at_the_first_sum_and_waits_for_a_save():
-    shared = os.environ | {f"NCCL_{name}": value for name, value in SETTINGS.items()}
-    shared |= dict(WORLD_SIZE="2", LOCAL_RANK="0", MASTER_ADDR="127.0.0.1", MASTER_PORT=str(free_port()))
+    shared = os.environ | dict(WORLD_SIZE="2", MASTER_ADDR="127.0.0.1", MASTER_PORT=str(free_port()))
     code = "from tests.distributed.test_nccl import sum_on_a_full_gpu_and_wait_for_a_save as rank; rank()"
     ranks = [
-        subprocess.Popen([sys.executable, "-c", code], env=shared | dict(RANK=rank, NCCL_HOSTID=f"rank{rank}"))
+        subprocess.Popen([sys.executable, "-c", code], env=shared | dict(RANK=rank) | sharing_a_gpu(rank))
         for rank in "01"
     ]
     try:
