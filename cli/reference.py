@@ -37,9 +37,8 @@ def default(option: Option) -> str:
 
 
 def meaning(option: Option) -> str:
-    spec = option.spec
-    condition = f" Needs {describe_condition(spec)}." if spec.only_if else ""
-    return spec.help + condition + "".join(f" Also --{alias}." for alias in spec.aliases)
+    condition = f" Needs {describe_condition(option)}." if option.condition else ""
+    return option.spec.help + condition + "".join(f" Also --{alias}." for alias in option.spec.aliases)
 
 
 def help_row(option: Option) -> tuple[str, str]:

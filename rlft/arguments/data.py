@@ -2,50 +2,16 @@
 
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass, replace
-from pathlib import Path
 from string import Formatter
-from typing import Any, Self
+from typing import Any
 
 from rlft.arguments.fields import Arguments, option
-from rlft.errors import UserError
 
 
-class Verbatim(str):
-    """Text that is never taken for a file's name."""
-
-    def __str__(self) -> str:
-        return self
-
-
-def text_or_file(value: str | None, flag: str) -> str | None:
-    """The text of an option that may also name a .txt or .md file."""
-    if value is None or isinstance(value, Verbatim) or not names_a_file(value):
-        return value
-    try:
-        return Verbatim(Path(value).expanduser().read_text(encoding="utf-8-sig").strip())
-    except (OSError, UnicodeDecodeError) as error:
-        raise UserError(f"{flag} {value}: cannot read it as a UTF-8 text file ({error}).") from None
-
-
-def unreadable(value: str | None, flag: str) -> Iterator[str]:
-    try:
-        text_or_file(value, flag)
-    except UserError as error:
-        yield str(error)
-
-
-def names_a_file(value: str) -> bool:
-    # A sentence may end in ".txt" too, so a value with spaces is a path only if it exists.
-    looks_like_one = len(value) < 256 and value.lower().endswith((".txt", ".md"))
-    return looks_like_one and (len(value.split()) == 1 or Path(value).expanduser().exists())
-
-
-@dataclass(frozen=True, kw_only=True)
 class TemplateArguments(Arguments):
     """Prompt template"""
 
-    system: str | None = option(None, "System prompt for chats that have none: text, or a .txt or .md file.")
+    system: str | None = option(None, "System prompt for chats that have none: text, or a .txt or .md file.", file=True)
     use_chat_template: bool = option(True, "Render prompts with the model's chat template, if it has one.")
     enable_thinking: bool | None = option(None, "Turn a hybrid model's thinking on or off. Default: the template's.")
     chat_template_kwargs: dict | None = option(None, "More variables for the chat template.")
@@ -55,17 +21,7 @@ class TemplateArguments(Arguments):
         thinking = {} if self.enable_thinking is None else {"enable_thinking": self.enable_thinking}
         return {**(self.chat_template_kwargs or {}), **thinking}
 
-    def resolved(self) -> Self:
-        """A checkpoint keeps the system prompt itself, since the file may change or stay behind."""
-        with suppress(UserError):  # `problems` reports it
-            return replace(self, system=text_or_file(self.system, "--system"))
-        return self
 
-    def problems(self) -> Iterator[str]:
-        yield from unreadable(self.system, "--system")
-
-
-@dataclass(frozen=True, kw_only=True)
 class DataArguments(TemplateArguments):
     """Data"""
 
@@ -110,4 +66,3 @@ class DataArguments(TemplateArguments):
         new_names = list((self.columns or {}).values())
         if not all(isinstance(name, str) for name in new_names) or len(set(new_names)) < len(new_names):
             yield f'--columns must give each column its own new name, like {{"task": "query"}}, not {self.columns}.'
-        yield from super().problems()

@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Iterator
-from dataclasses import dataclass
 from ipaddress import ip_address
 from pathlib import Path
 from typing import Literal
@@ -13,7 +12,6 @@ from rlft.arguments.fields import Arguments, option
 from rlft.arguments.model import ModelArguments
 
 
-@dataclass(frozen=True, kw_only=True)
 class DeployArguments(Arguments):
     """Server"""
 

@@ -1,7 +1,7 @@
 """Learning from a teacher: by GKD, or as a per-token signal in GRPO."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Self
 
 from rlft.arguments.fields import Arguments, option
@@ -11,7 +11,6 @@ GKD = {"rlhf_type": ("gkd",)}
 GKD_DEFAULTS = {"beta": 0.5, "num_generations": 1}
 
 
-@dataclass(frozen=True, kw_only=True)
 class DistillationArguments(Arguments):
     """Distillation"""
 
@@ -19,7 +18,7 @@ class DistillationArguments(Arguments):
         None, "The frozen teacher, a Hugging Face id or folder. Default: the policy itself, reading teacher_prompt."
     )
     teacher_model_revision: str | None = option(None, "Branch, tag or commit of a teacher on the hub.")
-    teacher_adapters: tuple[str, ...] = option((), "A LoRA adapter that is part of teacher_model.")
+    teacher_adapters: tuple[str, ...] = option((), "A LoRA adapter that is part of teacher_model.", single=True)
     lmbda: float = option(
         0.5,
         "Share of the batches that the student samples. The others take the dataset's replies.",
@@ -44,8 +43,6 @@ class DistillationArguments(Arguments):
         return replace(self, teacher_model=self.teacher_model and absolute_if_folder(self.teacher_model))
 
     def problems(self) -> Iterator[str]:
-        if len(self.teacher_adapters) > 1:
-            yield f"--teacher_adapters takes one adapter, not {len(self.teacher_adapters)}."
         for name in "teacher_adapters", "teacher_model_revision":
             if getattr(self, name) and not self.teacher_model:
                 yield f"--{name} needs --teacher_model."

@@ -23,7 +23,6 @@ class Layout:
         return "FSDP2" + (f" with {' and '.join(notes)}" if notes else "")
 
 
-@dataclass(frozen=True, kw_only=True)
 class LayoutArguments(Arguments):
     """Several devices"""
 
@@ -51,7 +50,6 @@ class LayoutArguments(Arguments):
             yield f"--deepspeed and --{'fsdp' if self.fsdp else 'fsdp_offload'} both choose the layout. Keep one."
 
 
-@dataclass(frozen=True, kw_only=True)
 class DistributedArguments(LayoutArguments):
     """Several devices"""
 

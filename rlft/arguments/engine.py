@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass, fields
+from dataclasses import fields
 from typing import Literal
 from urllib.parse import urlsplit
 
@@ -13,7 +13,6 @@ DEFAULT_HOST, DEFAULT_PORT = "127.0.0.1", 8000
 API_KEY_VARIABLE = "RLFT_API_KEY"
 
 
-@dataclass(frozen=True, kw_only=True)
 class BackendArguments(Arguments):
     """vLLM and LMDeploy"""
 
@@ -56,12 +55,7 @@ class BackendArguments(Arguments):
         0.8, "Share of the free GPU memory that LMDeploy takes for its cache.", above=0, below=1
     )
 
-    def changed(self, *prefixes: str) -> list[str]:
-        """The options with one of these prefixes that are not at their default."""
-        return [f.name for f in fields(self) if f.name.startswith(prefixes) and getattr(self, f.name) != f.default]
 
-
-@dataclass(frozen=True, kw_only=True)
 class EngineArguments(BackendArguments):
     """Engine"""
 

@@ -1,7 +1,7 @@
 """The options of `rlft export`."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Self
 
@@ -10,7 +10,6 @@ from rlft.arguments.fields import Arguments, option
 from rlft.arguments.model import ModelArguments
 
 
-@dataclass(frozen=True, kw_only=True)
 class ExportArguments(Arguments):
     """Export"""
 

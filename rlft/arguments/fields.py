@@ -3,9 +3,10 @@
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import MISSING, dataclass, field, fields
 from functools import cache
-from typing import Any, Self, TypeVar, cast, get_type_hints
+from typing import Any, ClassVar, Self, TypeVar, cast, dataclass_transform, get_type_hints
 
 REQUIRED: Any = MISSING
+Condition = Mapping[str, tuple[Any, ...]]
 Function = TypeVar("Function", bound=Callable)
 _cached = cast("Callable[[Function], Function]", cache)  # mypy does not take a class as a cache's key
 
@@ -20,9 +21,11 @@ class Spec:
     at_most: float | None = None
     below: float | None = None
     aliases: tuple[str, ...] = ()
-    # The option only has an effect while each named option holds one of these values.
-    only_if: Mapping[str, tuple[Any, ...]] = field(default_factory=dict)
+    # The option only has an effect while each named option holds one of these values. A function gets its name.
+    only_if: Condition | Callable[[str], Condition] = field(default_factory=dict)
     secret: bool = False
+    file: bool = False  # a .txt or .md file stands for its text, which a checkpoint then keeps
+    single: bool = False  # a list, as in ms-swift, of which rlft takes one entry
 
 
 def option(default: Any, help: str, **spec: Any) -> Any:
@@ -30,12 +33,21 @@ def option(default: Any, help: str, **spec: Any) -> Any:
     return field(default=default, repr=not spec.get("secret"), metadata={"spec": Spec(help, **spec)})
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass_transform(kw_only_default=True, frozen_default=True)
 class Arguments:
-    """A set of related options. The first line of a subclass's docstring is its title in help and docs.
+    """A set of related options. A subclass is a frozen dataclass, whose docstring begins with its title in the help.
 
     A field may be a group itself. The outermost group is a job, and all options in a job share one flat namespace.
     """
+
+    __dataclass_fields__: ClassVar[dict[str, Any]]
+
+    def __init_subclass__(cls) -> None:
+        dataclass(cls, frozen=True, kw_only=True)  # type: ignore[call-overload]
+
+    def changed(self, *prefixes: str) -> list[str]:
+        """This group's options that begin with one of these and are not at their default."""
+        return [f.name for f in fields(self) if f.name.startswith(prefixes) and getattr(self, f.name) != f.default]
 
     @classmethod
     def defaults(cls, written: dict[str, Any]) -> dict[str, Any]:
@@ -74,6 +86,10 @@ class Option:
     spec: Spec
     title: str
     path: tuple[str, ...]  # the fields that lead from the job to the option's group
+
+    @property
+    def condition(self) -> Condition:
+        return self.spec.only_if(self.name) if callable(self.spec.only_if) else self.spec.only_if
 
 
 @_cached

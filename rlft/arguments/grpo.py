@@ -1,8 +1,5 @@
 """How completions are sampled, reused and compared with a reference."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
-
 from rlft.arguments.fields import Arguments, option
 
 SYNC = {"sync_ref_model": (True,)}
@@ -10,7 +7,6 @@ LARGEST_GROUP = 16_384
 MOST_REPEATS = 1000
 
 
-@dataclass(frozen=True, kw_only=True)
 class GRPOArguments(Arguments):
     """GRPO"""
 
@@ -39,17 +35,12 @@ class GRPOArguments(Arguments):
         0.5, "Stop if the engine's and the trainer's log-probs differ by more than this on average.", above=0
     )
     ref_model: str | None = option(None, "Reference model of the KL term. Default: the policy that the run began with.")
-    ref_adapters: tuple[str, ...] = option((), "A LoRA adapter that is part of the reference.")
+    ref_adapters: tuple[str, ...] = option((), "A LoRA adapter that is part of the reference.", single=True)
     sync_ref_model: bool = option(False, "Move the reference toward the policy at intervals.")
     ref_model_sync_steps: int = option(512, "Steps between those moves.", at_least=1, only_if=SYNC)
     ref_model_mixup_alpha: float = option(0.6, "The policy's share in each move.", at_least=0, at_most=1, only_if=SYNC)
 
-    def problems(self) -> Iterator[str]:
-        if len(self.ref_adapters) > 1:
-            yield f"--ref_adapters takes one adapter, not {len(self.ref_adapters)}."
 
-
-@dataclass(frozen=True, kw_only=True)
 class SamplingArguments(Arguments):
     """Sampling"""
 

@@ -1,7 +1,7 @@
 """The options of `rlft infer`."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import ClassVar, Self
 
@@ -13,14 +13,12 @@ from rlft.arguments.reward import RewardArguments
 from rlft.arguments.turns import TurnArguments
 
 
-@dataclass(frozen=True, kw_only=True)
 class PlayArguments(TurnArguments):
     """Tools and turns"""
 
     loss_scale: ClassVar[str] = "default"  # type: ignore[misc, assignment]  # no option, since nothing is trained
 
 
-@dataclass(frozen=True, kw_only=True)
 class ReplyArguments(SamplingArguments):
     """Sampling"""
 
@@ -41,7 +39,6 @@ class ReplyArguments(SamplingArguments):
             yield f"--num_samples {self.num_samples} at --temperature 0 would repeat one reply. Raise the temperature."
 
 
-@dataclass(frozen=True, kw_only=True)
 class InferArguments(Arguments):
     """Inference"""
 

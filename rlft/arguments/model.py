@@ -1,7 +1,7 @@
 """Which model is trained, and which of its weights."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Literal, Self
@@ -16,7 +16,6 @@ def absolute_if_folder(name: str) -> str:
     return str(folder.resolve()) if folder.is_dir() else name
 
 
-@dataclass(frozen=True, kw_only=True)
 class ModelArguments(Arguments):
     """Model"""
 
@@ -29,7 +28,7 @@ class ModelArguments(Arguments):
     template: str | None = option(
         None, "ms-swift's name for the model's own chat template, which is always the one used. It is only checked."
     )
-    adapters: tuple[str, ...] = option((), "A LoRA adapter from earlier training to start from.")
+    adapters: tuple[str, ...] = option((), "A LoRA adapter from earlier training to start from.", single=True)
     quant_method: Literal["bnb"] | None = option(None, "Quantise the frozen base weights (QLoRA).")
     quant_bits: Literal[4, 8] = option(4, "Bits per quantised weight.", only_if={"quant_method": ("bnb",)})
     bnb_4bit_quant_type: Literal["nf4", "fp4"] = option(
@@ -43,11 +42,8 @@ class ModelArguments(Arguments):
     def problems(self) -> Iterator[str]:
         if self.quant_method and not find_spec("bitsandbytes"):
             yield f"--quant_method {self.quant_method} needs bitsandbytes. Run: pip install bitsandbytes"
-        if len(self.adapters) > 1:
-            yield f"--adapters takes one adapter, not {len(self.adapters)}. Merge the others with `rlft export` first."
 
 
-@dataclass(frozen=True, kw_only=True)
 class TunerArguments(Arguments):
     """Tuner"""
 

@@ -1,7 +1,7 @@
 """What is optimised: the policy term, the terms around it, and how rewards become advantages."""
 
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterator
+from functools import partial
 from typing import Literal, get_args
 
 from rlft.arguments.fields import Arguments, option
@@ -14,67 +14,39 @@ RolloutMode = Literal["token_truncate", "token_mask", "sequence_truncate", "sequ
 CORRECTED = {"rollout_importance_sampling_mode": get_args(RolloutMode)}
 
 
-class _ReadBy(Mapping[str, tuple[str, ...]]):
-    """An `only_if` that names the objectives reading an option. It is looked up late, so plugins count."""
-
-    def __init__(self, option: str) -> None:
-        self.option = option
-
-    def __getitem__(self, key: str) -> tuple[str, ...]:
-        readers = (name for name, entry in OBJECTIVES.items() if entry.options is None or self.option in entry.options)
-        return {"loss_type": tuple(readers)}[key]
-
-    def __iter__(self) -> Iterator[str]:
-        yield "loss_type"
-
-    def __len__(self) -> int:
-        return 1
+def _its_readers(name: str) -> dict[str, tuple[str, ...]]:
+    readers = (kind for kind, objective in OBJECTIVES.items() if objective.options is None or name in objective.options)
+    return {"loss_type": tuple(readers)}
 
 
-@dataclass(frozen=True, kw_only=True)
+_parameter = partial(option, only_if=_its_readers)  # of some objectives, which may be a plugin's
+
+
 class ObjectiveArguments(Arguments):
     """Objective"""
 
     loss_type: str = option("grpo", f"The objective: {', '.join(OBJECTIVES)}, or one that a plugin registers.")
-    importance_sampling_level: Literal["token", "sequence", "sequence_token"] = option(
+    importance_sampling_level: Literal["token", "sequence", "sequence_token"] = _parameter(
         "token",
         "One importance ratio per token, one per completion (GSPO), or the latter with each token's own gradient.",
-        only_if=_ReadBy("importance_sampling_level"),
     )
-    epsilon: float = option(
-        0.2, "Clip the ratio below at 1 - epsilon.", at_least=0, aliases=("epsilon_low",), only_if=_ReadBy("epsilon")
-    )
-    epsilon_high: float | None = option(
+    epsilon: float = _parameter(0.2, "Clip the ratio below at 1 - epsilon.", at_least=0, aliases=("epsilon_low",))
+    epsilon_high: float | None = _parameter(
         None,
         "Clip the ratio above at 1 + epsilon_high. Default: epsilon. For cispo it is the cap itself, by default 5.",
         at_least=0,
-        only_if=_ReadBy("epsilon_high"),
     )
-    delta: float | None = option(
-        None, "Cap the ratio where the advantage is negative too.", above=1, only_if=_ReadBy("delta")
+    delta: float | None = _parameter(None, "Cap the ratio where the advantage is negative too.", above=1)
+    tau_pos: float = _parameter(
+        1.0, "Steepness of sapo's gate for positive advantages.", above=0, aliases=("sapo_temperature_pos",)
     )
-    tau_pos: float = option(
-        1.0,
-        "Steepness of sapo's gate for positive advantages.",
-        above=0,
-        aliases=("sapo_temperature_pos",),
-        only_if=_ReadBy("tau_pos"),
+    tau_neg: float = _parameter(
+        1.05, "Steepness of sapo's gate for other advantages.", above=0, aliases=("sapo_temperature_neg",)
     )
-    tau_neg: float = option(
-        1.05,
-        "Steepness of sapo's gate for other advantages.",
-        above=0,
-        aliases=("sapo_temperature_neg",),
-        only_if=_ReadBy("tau_neg"),
-    )
-    vespo_k_pos: float = option(2.0, "vespo's power for advantages from 0 up.", only_if=_ReadBy("vespo_k_pos"))
-    vespo_k_neg: float = option(3.0, "vespo's power for negative advantages.", only_if=_ReadBy("vespo_k_neg"))
-    vespo_lambda_pos: float = option(
-        3.0, "vespo's decay for advantages from 0 up.", at_least=1e-4, only_if=_ReadBy("vespo_lambda_pos")
-    )
-    vespo_lambda_neg: float = option(
-        2.0, "vespo's decay for negative advantages.", at_least=1e-4, only_if=_ReadBy("vespo_lambda_neg")
-    )
+    vespo_k_pos: float = _parameter(2.0, "vespo's power for advantages from 0 up.")
+    vespo_k_neg: float = _parameter(3.0, "vespo's power for negative advantages.")
+    vespo_lambda_pos: float = _parameter(3.0, "vespo's decay for advantages from 0 up.", at_least=1e-4)
+    vespo_lambda_neg: float = _parameter(2.0, "vespo's decay for negative advantages.", at_least=1e-4)
 
     beta: float = option(
         0.04,

@@ -1,7 +1,7 @@
 """The options of offline training, on written replies: `rlft sft`, and `rlft rlhf` with dpo, kto or rm."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any, ClassVar, Literal, Self
 
 from rlft.arguments.batch import MOST_ROWS, too_many_rows
@@ -21,7 +21,6 @@ from rlft.arguments.world import world_size
 _HARMLESS = ("use_liger_kernel", "padding_free", "per_device_eval_batch_size")
 
 
-@dataclass(frozen=True, kw_only=True)
 class OfflineData(DataArguments):
     """Data"""
 
@@ -31,7 +30,6 @@ class OfflineData(DataArguments):
     )
 
 
-@dataclass(frozen=True, kw_only=True)
 class OfflineOptimization(OptimizationArguments):
     """Optimisation"""
 
@@ -43,21 +41,18 @@ class OfflineOptimization(OptimizationArguments):
 
 
 # In these two, a ClassVar takes an inherited option away.
-@dataclass(frozen=True, kw_only=True)
 class OfflineEvaluation(EvaluationArguments):
     """Evaluation"""
 
     num_generations_eval: ClassVar[None] = None  # type: ignore[misc]
 
 
-@dataclass(frozen=True, kw_only=True)
 class OfflineOutput(OutputArguments):
     """Output"""
 
     log_completions: ClassVar[bool] = False  # type: ignore[misc]
 
 
-@dataclass(frozen=True, kw_only=True)
 class OfflineArguments(TrainingArguments):
     """What these methods share."""
 
@@ -117,7 +112,6 @@ class OfflineArguments(TrainingArguments):
             yield too_many_rows(self.step_rows)
 
 
-@dataclass(frozen=True, kw_only=True)
 class SFTArguments(OfflineArguments):
     """Supervised fine-tuning"""
 
@@ -128,7 +122,6 @@ class SFTArguments(OfflineArguments):
     loss_scale: Literal["default", "last_round"] = option("default", "Train every reply in a row, or only the last.")
 
 
-@dataclass(frozen=True, kw_only=True)
 class TRLArguments(Arguments):
     """Speed and memory"""
 
@@ -141,7 +134,6 @@ class TRLArguments(Arguments):
         yield from version_problems("trl")
 
 
-@dataclass(frozen=True, kw_only=True)
 class PreferenceArguments(OfflineArguments):
     """What the methods on TRL's trainers share."""
 
@@ -153,7 +145,6 @@ class PreferenceArguments(OfflineArguments):
         return replace(job, performance=replace(self.performance, per_device_eval_batch_size=rows))
 
 
-@dataclass(frozen=True, kw_only=True)
 class DPOArguments(PreferenceArguments):
     """DPO"""
 
@@ -168,7 +159,6 @@ class DPOArguments(PreferenceArguments):
     rpo_alpha: float | None = option(None, "Weight of an added supervised loss on the chosen reply.", at_least=0)
 
 
-@dataclass(frozen=True, kw_only=True)
 class KTOArguments(PreferenceArguments):
     """KTO"""
 
@@ -194,7 +184,6 @@ class KTOArguments(PreferenceArguments):
             yield "kto shuffles its training rows once, by --data_seed, even with --dataset_shuffle false."
 
 
-@dataclass(frozen=True, kw_only=True)
 class RMArguments(PreferenceArguments):
     """Reward model"""
 
@@ -227,6 +216,6 @@ def rlhf_job(written: Mapping[str, Any]) -> type[Arguments]:
 
 def _takes(method: str, flag: str) -> bool:
     return any(
-        flag in (name, *each.spec.aliases) and method in each.spec.only_if.get("rlhf_type", (method,))
+        flag in (name, *each.spec.aliases) and method in each.condition.get("rlhf_type", (method,))
         for name, each in options_of(TRAINING_JOBS[method]).items()
     )

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Literal, Self
 
 from rlft.arguments.fields import Arguments, option
@@ -12,7 +12,6 @@ STEP_ROWS = 16  # the default of every method but GRPO
 MOST_EPOCHS = 1_000_000
 
 
-@dataclass(frozen=True, kw_only=True)
 class OptimizationArguments(Arguments):
     """Optimisation"""
 
@@ -54,7 +53,6 @@ class OptimizationArguments(Arguments):
             yield "--max_steps 0 would train nothing. Use -1 to follow num_train_epochs, or --dry_run true to check."
 
 
-@dataclass(frozen=True, kw_only=True)
 class PerformanceArguments(Arguments):
     """Speed and memory (none of these changes the gradient)"""
 

@@ -1,6 +1,6 @@
 """What a run evaluates, logs and saves."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import PurePath
 from typing import Literal, Self
 
@@ -10,7 +10,6 @@ from rlft.arguments.grpo import LARGEST_GROUP
 Strategy = Literal["no", "steps", "epoch"]
 
 
-@dataclass(frozen=True, kw_only=True)
 class EvaluationArguments(Arguments):
     """Evaluation"""
 
@@ -34,7 +33,6 @@ class EvaluationArguments(Arguments):
         return replace(self, eval_strategy=strategy, eval_steps=steps)
 
 
-@dataclass(frozen=True, kw_only=True)
 class OutputArguments(Arguments):
     """Output"""
 
@@ -53,7 +51,6 @@ class OutputArguments(Arguments):
         return replace(self, output_dir=self.output_dir or f"output/{PurePath(model).name}")
 
 
-@dataclass(frozen=True, kw_only=True)
 class CheckpointArguments(Arguments):
     """Checkpoints"""
 

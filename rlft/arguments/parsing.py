@@ -58,7 +58,7 @@ def parse(
     refuse([*refusals, *mistakes.values(), *conflicts])
 
     notices += [
-        f"--{name} has no effect here: it needs {describe_condition(options[name].spec)}."
+        f"--{name} has no effect here: it needs {describe_condition(options[name])}."
         for name, value in values.items()
         if value not in (None, ()) and not _has_effect(options[name], job)
     ]
@@ -138,7 +138,7 @@ def _groups(group: Arguments) -> Iterator[Arguments]:
 def _has_effect(option: Option, job: Arguments) -> bool:
     # A group that several jobs share may depend on an option that only some of them have.
     known = options_of(type(job)).keys() - job.undecided()
-    return all(value_of(job, name) in values for name, values in option.spec.only_if.items() if name in known)
+    return all(value_of(job, name) in values for name, values in option.condition.items() if name in known)
 
 
 def _plain(value: Any) -> Any:

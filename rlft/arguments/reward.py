@@ -1,21 +1,14 @@
 """How completions are scored."""
 
-import math
 from collections.abc import Callable, Iterator
-from contextlib import suppress
-from dataclasses import dataclass, fields, replace
 from pathlib import Path
-from typing import Self
 
-from rlft.arguments.data import text_or_file, unreadable
 from rlft.arguments.fields import Arguments, option
-from rlft.errors import UserError
 
 # The built-in reward that reads the options with each prefix.
 _READERS = {"cosine_": "cosine", "repetition_": "repetition", "soft_": "soft_overlong", "judge_": "judge"}
 
 
-@dataclass(frozen=True, kw_only=True)
 class RewardArguments(Arguments):
     """Rewards"""
 
@@ -56,15 +49,9 @@ class RewardArguments(Arguments):
     judge_model: str | None = option(None, "judge: the model to ask. Default: the first that the server lists.")
     judge_api_key: str | None = option(None, "judge: the server's key. Default: $RLFT_JUDGE_API_KEY.", secret=True)
     judge_prompt: str | None = option(
-        None, "judge: what to grade, as text or a .txt or .md file. Default: correctness and helpfulness."
+        None, "judge: what to grade, as text or a .txt or .md file. Default: correctness and helpfulness.", file=True
     )
     judge_concurrency: int = option(16, "judge: the most requests in flight.", at_least=1, at_most=1024)
-
-    def resolved(self) -> Self:
-        """A checkpoint keeps the rubric itself, since the file may change or stay behind."""
-        with suppress(UserError):  # `problems` reports it
-            return replace(self, judge_prompt=text_or_file(self.judge_prompt, "--judge_prompt"))
-        return self
 
     def problems(self) -> Iterator[str]:
         count = len(self.reward_funcs) + len(self.reward_model)
@@ -73,8 +60,6 @@ class RewardArguments(Arguments):
                 f"--reward_weights has {len(self.reward_weights)} values for {count} rewards. "
                 "Give one per entry of --reward_funcs, then one per --reward_model, then one for any environment."
             )
-        if not all(map(math.isfinite, self.reward_weights)):
-            yield "--reward_weights must be finite numbers."
         for path in self.external_plugins:
             if not Path(path).expanduser().is_file():
                 yield f"--external_plugins {path}: no such file."
@@ -82,13 +67,7 @@ class RewardArguments(Arguments):
             yield "The soft_overlong reward needs --soft_cache_length: the number of tokens over which it falls to -1."
         if "judge" in self.reward_funcs and not (self.judge_base_url or "").startswith(("http://", "https://")):
             yield "The judge reward needs --judge_base_url, such as http://127.0.0.1:8000/v1."
-        yield from unreadable(self.judge_prompt, "--judge_prompt")
-        if not self.external_plugins:  # a plugin may read any option
-            yield from self._unread_options()
-
-    def _unread_options(self) -> Iterator[str]:
-        for field in fields(self):
-            for prefix, reward in _READERS.items():
-                changed = getattr(self, field.name) != field.default
-                if field.name.startswith(prefix) and changed and reward not in self.reward_funcs:
-                    yield f"--{field.name} has no effect unless --reward_funcs includes {reward}."
+        for prefix, reward in _READERS.items():
+            if not self.external_plugins and reward not in self.reward_funcs:  # a plugin may read any option
+                for name in self.changed(prefix):
+                    yield f"--{name} has no effect unless --reward_funcs includes {reward}."

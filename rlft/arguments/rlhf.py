@@ -1,7 +1,7 @@
 """The options of `rlft rlhf`, and the checks that span its groups."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any, Self
 
 from rlft.arguments.batch import BatchPlan, batch_problems, plan_batch
@@ -9,13 +9,13 @@ from rlft.arguments.data import DataArguments
 from rlft.arguments.distillation import GKD_DEFAULTS, DistillationArguments
 from rlft.arguments.distributed import DistributedArguments
 from rlft.arguments.engine import EngineArguments
-from rlft.arguments.fields import option, options_of
+from rlft.arguments.fields import option
 from rlft.arguments.grpo import GRPOArguments, SamplingArguments
 from rlft.arguments.model import ModelArguments, TunerArguments
 from rlft.arguments.objective import ObjectiveArguments
 from rlft.arguments.optimization import OptimizationArguments, PerformanceArguments
 from rlft.arguments.output import CheckpointArguments, EvaluationArguments, OutputArguments
-from rlft.arguments.parsing import refuse, value_of
+from rlft.arguments.parsing import refuse
 from rlft.arguments.reward import RewardArguments
 from rlft.arguments.training import TrainingArguments
 from rlft.arguments.turns import TurnArguments
@@ -29,7 +29,6 @@ ALL_TYPES = [*RLHF_TYPES, "dpo", "kto", "rm"]  # those three are jobs of their o
 OTHER_SWIFT_TYPES = ("orpo", "simpo", "cpo", "ppo")
 
 
-@dataclass(frozen=True, kw_only=True)
 class RLHFArguments(TrainingArguments):
     """Job"""
 
@@ -175,11 +174,9 @@ def _method_problems(args: RLHFArguments) -> Iterator[str]:
 
 
 def _gkd_problems(args: RLHFArguments) -> Iterator[str]:
-    options, lmbda = options_of(type(args)), args.distillation.lmbda
-    names = [name for name, each in options.items() if each.path == ("objective",)]
-    names += ["dynamic_sample", "ref_model", "ref_adapters", "sync_ref_model"]
-    for name in names:
-        if name not in ("beta", "overlong_filter") and value_of(args, name) != options[name].default:
+    lmbda = args.distillation.lmbda
+    for name in args.objective.changed("") + args.grpo.changed("dynamic_sample", "ref_", "sync_ref_model"):
+        if name not in ("beta", "overlong_filter", "ref_model_sync_steps", "ref_model_mixup_alpha"):
             yield f"--{name} belongs to GRPO, and has no part in --rlhf_type gkd. Drop it."
     if args.objective.beta > 1:
         yield f"In GKD, --beta runs from 0 (forward KL) to 1 (reverse KL), so it cannot be {args.objective.beta}."
@@ -198,6 +195,5 @@ def teacher_prompt_problems(args: RLHFArguments) -> Iterator[str]:
 
 def _teacher_signal_problems(args: RLHFArguments) -> Iterator[str]:
     """For GRPO with a teacher."""
-    for name in "off_policy_sequence_mask_delta", "use_liger_loss":
-        if value_of(args, name) != options_of(type(args))[name].default:
-            yield f"--{name} needs one advantage per completion, and a teacher gives one per token. Drop it."
+    for name in args.objective.changed("off_policy_sequence_mask_delta", "use_liger_loss"):
+        yield f"--{name} needs one advantage per completion, and a teacher gives one per token. Drop it."

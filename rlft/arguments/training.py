@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 from rlft.arguments.data import DataArguments
 from rlft.arguments.distributed import Layout, LayoutArguments
@@ -14,16 +14,17 @@ from rlft.arguments.world import world_size
 
 
 class TrainingArguments(Arguments):
-    """This is no dataclass, so that each job declares these groups itself, in the order of its help."""
+    """A job that trains."""
 
-    model: ModelArguments
-    tuner: TunerArguments
-    data: DataArguments
-    optimization: OptimizationArguments
-    distributed: LayoutArguments
-    evaluation: EvaluationArguments
-    output: OutputArguments
-    checkpoint: CheckpointArguments
+    if TYPE_CHECKING:  # each job declares these groups itself, in the order of its help
+        model: ModelArguments
+        tuner: TunerArguments
+        data: DataArguments
+        optimization: OptimizationArguments
+        distributed: LayoutArguments
+        evaluation: EvaluationArguments
+        output: OutputArguments
+        checkpoint: CheckpointArguments
 
     @property
     def step_shape(self) -> dict[str, int]:

@@ -1,7 +1,7 @@
 """Rollouts of several turns: with tools, with an ms-swift scheduler, or in a gym environment."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Literal, Self
 
 from rlft.arguments.fields import Arguments, option
@@ -9,10 +9,8 @@ from rlft.arguments.grpo import SamplingArguments
 
 GYM_SCHEDULER, GYM_REWARD = "gym_scheduler", "gym_reward"
 _LEAST_HISTORY = 8192
-_TOOL_OPTIONS = ("tool_timeout", "tool_workers")
 
 
-@dataclass(frozen=True, kw_only=True)
 class TurnArguments(Arguments):
     """Tools and turns"""
 
@@ -71,8 +69,6 @@ class TurnArguments(Arguments):
             yield f"--max_turns needs --tools, --gym_env or --multi_turn_scheduler. {where}"
 
     def notices(self) -> Iterator[str]:
-        idle = [] if self.tools else [(name, "--tools") for name in _TOOL_OPTIONS]
-        idle += [] if self.multi_turn_scheduler else [("scheduler_timeout", "--multi_turn_scheduler")]
-        for name, needed in idle:
-            if getattr(self, name) != getattr(type(self), name):
-                yield f"--{name} has no effect here: it needs {needed}."
+        for prefix, needed in ("tool_", "tools"), ("scheduler_", "multi_turn_scheduler"):
+            for name in () if getattr(self, needed) else self.changed(prefix):
+                yield f"--{name} has no effect here: it needs --{needed}."

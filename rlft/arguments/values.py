@@ -1,18 +1,17 @@
 """Turn what a user wrote, as a flag, in a recipe or in Python, into a value of an option's type."""
 
-import collections.abc
 import difflib
 import json
-import math
 import operator
 import os
 import reprlib
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
-from decimal import Decimal
+from functools import cache
 from numbers import Real
-from types import NoneType, UnionType
+from pathlib import Path
+from types import UnionType
 from typing import Any, Literal, Union, get_args, get_origin
 
 from rlft.arguments.fields import Option, Spec
@@ -33,75 +32,63 @@ METHODS = {
 }
 
 
+class Verbatim(str):
+    """Text that is never taken for a file's name."""
+
+
 def read_value(option: Option, written: Any) -> Any:
     """The option's value, or a ValueError whose message names the option."""
+    flag, spec = f"--{option.name}", option.spec
     try:
         value = convert(written, option.type)
     except ValueError:
         raise ValueError(_mismatch(option, written)) from None
     for number in value if isinstance(value, tuple) else (value,):
-        if isinstance(number, Real) and not all(BOUNDS[key](number, limit) for key, limit in _bounds(option.spec)):
-            raise ValueError(f"--{option.name} must be {describe_range(option.spec)}, not {number}.")
+        if isinstance(number, Real) and not all(BOUNDS[key](number, limit) for key, limit in _bounds(spec)):
+            raise ValueError(f"{flag} must be {describe_range(spec)}, not {number}.")
+    if spec.single and len(value) > 1:
+        raise ValueError(f"{flag} takes one adapter, not {len(value)}. Merge the others with `rlft export` first.")
+    if spec.file and value and not isinstance(written, Verbatim) and names_a_file(value):
+        try:
+            return Path(value).expanduser().read_text(encoding="utf-8-sig").strip()
+        except (OSError, UnicodeDecodeError) as error:
+            raise ValueError(f"{flag} {value}: cannot read it as a UTF-8 text file ({error}).") from None
     return value
 
 
-def convert(value: Any, kind: Any) -> Any:
-    origin, parts = get_origin(kind) or kind, get_args(kind)
-    if origin in (Union, UnionType):
-        return _first_fit(value, parts)
-    if origin is Literal:
-        return _choice(value, parts)
-    if origin is tuple:
-        items = () if value is None else value if isinstance(value, list | tuple) else (value,)
-        return tuple(convert(item, parts[0]) for item in items)
-    if origin in (dict, collections.abc.Mapping):
-        mapping = json.loads(value) if isinstance(value, str) else value
-        if isinstance(mapping, Mapping):
-            return {key: convert(item, parts[1] if parts else Any) for key, item in mapping.items()}
-    elif origin is bool:
-        if str(value).strip().lower() in TRUTH:
-            return TRUTH[str(value).strip().lower()]
-    elif origin in (int, float):
-        return _number(value, origin)
-    elif origin is str:
-        if isinstance(value, str | os.PathLike | Real) and not isinstance(value, bool):
-            return str(value)
-    elif origin is Any or isinstance(value, origin):
-        return value
-    raise ValueError
+def names_a_file(value: str) -> bool:
+    # A sentence may end in ".txt" too, so a value with spaces is a path only if it exists.
+    looks_like_one = len(value) < 256 and value.lower().endswith((".txt", ".md"))
+    return looks_like_one and (len(value.split()) == 1 or Path(value).expanduser().exists())
 
 
-def _first_fit(value: Any, kinds: tuple[Any, ...]) -> Any:
-    if value is None and NoneType in kinds:
-        return None
-    for kind in kinds:
+def convert(written: Any, kind: Any) -> Any:
+    """The first reading of a value that fits the type, or a ValueError. One value also stands for a list of one."""
+    if get_origin(kind) is tuple:
+        items = () if written is None else written if isinstance(written, list | tuple) else (written,)
+        return tuple(convert(item, get_args(kind)[0]) for item in items)
+    for reading in _readings(written):
+        if isinstance(reading, bool) and bool not in (kind, *get_args(kind)):
+            break  # a flag without a value is True, which must not pass for 1
         with suppress(ValueError):
-            return convert(value, kind)
-    if NoneType in kinds and str(value).lower() in NOTHING:
-        return None
+            if not isinstance(value := _validator(kind)(reading), int) or abs(value) <= LARGEST_INTEGER:
+                return value
     raise ValueError
 
 
-def _choice(value: Any, choices: tuple[Any, ...]) -> Any:
-    for choice in choices:
-        with suppress(ValueError):
-            # In any case, or `None` would mean the default where `none` is a choice.
-            if str(convert(value, type(choice))).lower() == str(choice).lower():
-                return choice
-    raise ValueError
+def _readings(written: Any) -> Iterator[Any]:
+    yield os.fspath(written) if isinstance(written, os.PathLike) else written
+    if isinstance(written, str):
+        yield (word := written.strip().lower())  # so `None` is the choice `none`, where there is one
+        with suppress(ValueError, RecursionError):
+            yield None if word in NOTHING else json.loads(written)  # a mapping, or a whole number such as 1e4
 
 
-def _number(value: Any, kind: type) -> Any:
-    if isinstance(value, bool) or not isinstance(value, str | Real):
-        raise ValueError
-    if not math.isfinite(number := float(str(value))):
-        raise ValueError
-    if kind is float:
-        return number
-    exact = Decimal(str(value))  # `1e4` is a whole number too, and a seed may have more digits than a float
-    if abs(exact) > LARGEST_INTEGER or exact != int(exact):
-        raise ValueError
-    return int(exact)
+@cache
+def _validator(kind: Any) -> Callable[[Any], Any]:
+    from pydantic import TypeAdapter  # --help does without it
+
+    return TypeAdapter(kind, config={"coerce_numbers_to_str": True, "allow_inf_nan": False}).validate_python
 
 
 def _mismatch(option: Option, written: Any) -> str:
@@ -151,7 +138,7 @@ def describe_type(kind: Any) -> str:
     if origin is tuple:
         item = describe_type(parts[0])
         return "a list" if item in ("", NAMES[str]) else f"a list, each {item}"
-    return NAMES.get(dict if origin is collections.abc.Mapping else origin, "")
+    return NAMES.get(origin, "")
 
 
 def _bounds(spec: Spec) -> list[tuple[str, float]]:
@@ -162,10 +149,10 @@ def describe_range(spec: Spec) -> str:
     return " and ".join(f"{key.replace('_', ' ')} {limit}" for key, limit in _bounds(spec))
 
 
-def describe_condition(spec: Spec) -> str:
+def describe_condition(option: Option) -> str:
     return " and ".join(
         f"no --{name}" if tuple(values) == (None,) else f"--{name} {join_words(list(map(spell, values)), 'or')}"
-        for name, values in spec.only_if.items()
+        for name, values in option.condition.items()
     )
 
 

@@ -5,12 +5,11 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from rlft.arguments.data import Verbatim, names_a_file
 from rlft.arguments.export import ExportArguments
 from rlft.arguments.fields import Arguments, options_of
 from rlft.arguments.infer import InferArguments
 from rlft.arguments.training import TrainingArguments
-from rlft.arguments.values import read_value
+from rlft.arguments.values import Verbatim, names_a_file, read_value
 from rlft.errors import UserError
 from rlft.files import read_json
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import jinja2
 
-from rlft.arguments.data import TemplateArguments, text_or_file
+from rlft.arguments.data import TemplateArguments
 from rlft.arguments.templates import adds_bos
 from rlft.data.layouts import BadRow, Chat
 from rlft.data.markup import Markup
@@ -32,7 +32,7 @@ class Template:
 
     def __init__(self, data: TemplateArguments, tokenizer: Any) -> None:
         self.tokenizer = tokenizer
-        self.system = text_or_file(data.system, "--system")
+        self.system = data.system
         self.is_chat = data.use_chat_template and bool(tokenizer.chat_template)
         self.variables = data.variables
         for name in self.variables:

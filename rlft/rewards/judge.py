@@ -15,7 +15,6 @@ from typing import Any
 
 import httpx
 
-from rlft.arguments.data import text_or_file
 from rlft.rewards.answers.reasoning import after_reasoning
 from rlft.rewards.orm import ORM
 from rlft.runtime.workers import Failed
@@ -49,7 +48,7 @@ class Judge(ORM):
 
     def __init__(self, args: Any) -> None:
         super().__init__(args)
-        self._system = f"{text_or_file(args.judge_prompt, '--judge_prompt') or _RUBRIC}\n\n{_INSTRUCTIONS}"
+        self._system = f"{args.judge_prompt or _RUBRIC}\n\n{_INSTRUCTIONS}"
         self._server = _Server(args)
         self._sampling = {"temperature": 0}
         self._refusal = ""  # the first; warnings are counted by their text

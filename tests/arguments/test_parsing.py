@@ -2,10 +2,10 @@
 
 import json
 from collections.abc import Callable
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
+import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -15,7 +15,6 @@ from rlft.arguments.parsing import parse, to_dict, value_of
 from rlft.errors import UserError
 
 
-@dataclass(frozen=True, kw_only=True)
 class Inner(Arguments):
     """Inner"""
 
@@ -30,7 +29,6 @@ class Inner(Arguments):
             yield "--count is above --limit."
 
 
-@dataclass(frozen=True, kw_only=True)
 class Job(Arguments):
     """Job"""
 
@@ -67,6 +65,9 @@ def error_of(**options):
         ("mode", "none", "none"),
         ("mode", "null", None),
         ("name", "007", "007"),
+        ("name", "caf\udce9", "caf\udce9"),  # a file's name that is not UTF-8
+        ("limit", np.int64(3), 3),
+        ("rate", np.float32(0.5), 0.5),
         ("name", Path("a/b"), "a/b"),
         ("weights", "0.5", (0.5,)),
         ("weights", ["1", 2], (1.0, 2.0)),
@@ -85,6 +86,9 @@ def test_values_take_the_declared_type(name, written, value):
         (dict(count="2.5"), "--count takes a whole number, not '2.5'."),
         (dict(count="1e300"), "--count takes a whole number"),
         (dict(count=True), "--count takes a whole number, but has no value."),
+        (dict(count="true"), "--count takes a whole number, not 'true'."),
+        (dict(count=str(2**63)), "--count takes a whole number"),
+        (dict(level=True), "--level takes 0, 1 or 2, but has no value."),
         (dict(count=0), "--count must be at least 1, not 0."),
         (dict(rate="nan"), "--rate takes a number"),
         (dict(rate="0,5"), "--rate takes a number"),

@@ -4,6 +4,8 @@ import re
 import pytest
 from tokenizers.processors import TemplateProcessing
 
+from rlft.arguments.data import TemplateArguments
+from rlft.arguments.parsing import parse
 from rlft.errors import UserError
 from tests.tiny import BOS, TEMPLATE, make_tokenizer
 
@@ -75,11 +77,16 @@ def test_columns_are_renamed_first(write, load):
 
 def test_a_rows_system_prompt_wins_over_the_option(write, load):
     path = write([{"prompt": "Q"}, {"prompt": "Q", "system": "own"}, {"messages": chat("Q", system="own")}])
-    prompts, _ = load(path, system=write("From a file.\n", "system.txt"))
+    prompts, _ = load(path, system=parse(TemplateArguments, {"system": write("From a file.\n", "system.txt")}).system)
     assert [prompt.messages for prompt in prompts] == [chat("Q", system=s) for s in ("From a file.", "own", "own")]
-    assert load(path, system="Write to notes.txt")[0][0].messages[0]["content"] == "Write to notes.txt"
+    assert (
+        load(path, system=parse(TemplateArguments, {"system": "Write to notes.txt"}).system)[0][0].messages[0][
+            "content"
+        ]
+        == "Write to notes.txt"
+    )
     with pytest.raises(UserError, match=r"--system missing\.txt"):
-        load(path, system="missing.txt")
+        load(path, system=parse(TemplateArguments, {"system": "missing.txt"}).system)
 
 
 def test_template_variables_come_from_options_then_rows(write, load):

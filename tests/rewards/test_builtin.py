@@ -6,6 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from transformers import AutoConfig, AutoModelForSequenceClassification
 
+from rlft.arguments.parsing import parse
 from rlft.arguments.reward import RewardArguments
 from rlft.errors import UserError
 from rlft.rewards.builtin import Format
@@ -144,4 +145,9 @@ def test_a_language_model_is_refused_as_a_reward_model(job, model_dir):
 
 def test_a_rubric_is_kept_as_text(tmp_path):
     (tmp_path / "rubric.txt").write_text("Grade the rhyme.")
-    assert RewardArguments(judge_prompt=str(tmp_path / "rubric.txt")).resolved().judge_prompt == "Grade the rhyme."
+    options = {
+        "reward_funcs": "judge",
+        "judge_base_url": "http://127.0.0.1/v1",
+        "judge_prompt": tmp_path / "rubric.txt",
+    }
+    assert parse(RewardArguments, options).judge_prompt == "Grade the rhyme."
