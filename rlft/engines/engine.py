@@ -16,7 +16,7 @@ from torch import Tensor
 
 from rlft.console import notice
 from rlft.data.sample import Prefix
-from rlft.errors import RunError, ServerLost
+from rlft.errors import RunError, ServerLost, UserError
 from rlft.runtime.event_loop import EventLoop
 from rlft.runtime.mesh import Mesh
 
@@ -84,6 +84,7 @@ class Engine(ABC):
     """
 
     lockstep = False  # whether a step is collective
+    joined = False  # whether its servers know this trainer. All ranks learn together that one was lost
 
     def __init__(self, mesh: Mesh) -> None:
         self.mesh, self.version = mesh, -1
@@ -197,8 +198,10 @@ class Engine(ABC):
                 self.mesh.together(self.load_weights)
                 self._is_stale = False
             return work()
+        except UserError as error:  # the run is under way
+            raise RunError(str(error)) from None
         except ServerLost as error:
-            self._is_stale = True
+            self._is_stale, self.joined = True, False
             if attempts == 1:
                 raise RunError(f"{error} See the server's log for the cause.") from None
             notice(f"{error} Waiting for it, to send the weights again.")

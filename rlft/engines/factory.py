@@ -10,7 +10,7 @@ from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 from rlft.arguments.rlhf import RLHFArguments
 from rlft.data import PromptSet
 from rlft.engines.engine import Engine, Weights
-from rlft.engines.longrope import check_rows, check_vllm_context
+from rlft.engines.longrope import check_vllm_context
 from rlft.engines.remote.connection import connect
 from rlft.engines.requirements import require
 from rlft.errors import UserError
@@ -40,11 +40,19 @@ def check_engine(
             f"{args.model.model} is saved quantised, and vLLM and LMDeploy cannot update such weights. "
             "Give the unquantised model with --quant_method bnb, or use the embedded engine."
         )
-    if switch := rope_switch(config):
-        check_rows(config, needed(switch))
+    if (switch := rope_switch(config)) and (longest := needed(switch)) > switch:
+        raise UserError(
+            f"This model's LongRoPE changes its factors after {switch} tokens, which vLLM and LMDeploy cannot do "
+            f"within a sequence, and a prompt and its completion may need {longest}. Lower --max_length or "
+            "--max_completion_length, or use the embedded engine."
+        )
     if args.engine.mode == "colocate":
         require("vllm")
-        _check_sharing(args.batch.world_size, args.engine.vllm_tensor_parallel_size)
+        if args.batch.world_size % (sharing := args.engine.vllm_tensor_parallel_size):
+            raise UserError(
+                f"--vllm_tensor_parallel_size {sharing} must divide the number of training processes, which is "
+                f"{args.batch.world_size}. Set NPROC_PER_NODE to a multiple of it."
+            )
         context = getattr(config.get_text_config(), "max_position_embeddings", None)
         limit = (args.engine.vllm_engine_kwargs or {}).get("max_model_len") or args.engine.vllm_max_model_len
         check_vllm_context(config, limit or 0, "Give")
@@ -61,14 +69,6 @@ def check_engine(
         if Path(info.model).name != Path(args.model.model).name:
             logger.warning("%s was started with %s, whose weights this run replaces.", server.url, info.model)
     return max_length
-
-
-def _check_sharing(processes: int, sharing: int) -> None:
-    if processes % sharing:
-        raise UserError(
-            f"--vllm_tensor_parallel_size {sharing} must divide the number of training processes, which is "
-            f"{processes}. Set NPROC_PER_NODE to a multiple of it."
-        )
 
 
 def make_engine(

@@ -17,6 +17,7 @@ from rlft.runtime.mesh import Mesh
 from rlft.runtime.transfer import announce, deal
 
 ROLLOUT = "rollout.safetensors"
+_KEPT = ("id", "group", "advantage")  # of an episode
 _PREFIXES = {"prefix": "prompt_ids", "teacher_prefix": "teacher_prompt_ids"}  # and their names in the file
 
 
@@ -47,12 +48,7 @@ class Progress:
         save_file(arrays, folder / ROLLOUT)
         numbers = {episode: number for number, episode in enumerate(dict.fromkeys(self.buffer))}
         episodes = [
-            {
-                "id": each.id,
-                "group": each.group,
-                "advantage": each.advantage,
-                "versions": [s.version for s in each.samples],
-            }
+            {name: getattr(each, name) for name in _KEPT} | {"versions": [sample.version for sample in each.samples]}
             for each in numbers
         ]
         plain = {"buffer": [numbers[each] for each in self.buffer], "evaluations": list(map(asdict, self.evaluations))}

@@ -1,8 +1,8 @@
 """A run between its steps: when it evaluates, saves, logs and stops. All ranks call each method together."""
 
 import logging
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from time import perf_counter
 
@@ -41,10 +41,8 @@ class Run:
         """Optimizer steps done."""
         return self.progress.step
 
-    @contextmanager
-    def saved_on_stop(self) -> Iterator[None]:
-        with stopping.saved_on_stop(self.checkpoints, lambda: self.progress):
-            yield
+    def saved_on_stop(self) -> AbstractContextManager[None]:
+        return stopping.saved_on_stop(self.checkpoints, lambda: self.progress)
 
     def goes_on(self, evaluate: Callable[[], Evaluation] | None) -> bool:
         """Evaluate and save if that is due, and say whether a step is left."""

@@ -60,12 +60,9 @@ class Method(ABC):
 
     def _check_engine(self, samples: Sequence[Sample]) -> dict[str, float]:
         """Compare the sampler's log-probs with the trainer's for the same weights."""
-        pairs = [
-            (self._computed.get(s) if s.old_logprobs is None else s.old_logprobs, s.rollout_logprobs) for s in samples
-        ]
-        gaps = np.concatenate(
-            [[], *(abs(ours - theirs) for ours, theirs in pairs if ours is not None and theirs is not None)]
-        )
+        own = self._computed | {sample: sample.old_logprobs for sample in samples if sample.old_logprobs is not None}
+        differences = (ours - s.rollout_logprobs for s, ours in own.items() if s.rollout_logprobs is not None)
+        gaps = abs(np.concatenate([[], *differences]))
         total, count = self.mesh.sum(torch.tensor([np.nansum(gaps), (~np.isnan(gaps)).sum()])).tolist()
         if count and total / count > self.max_logprob_gap:
             raise RunError(

@@ -47,10 +47,8 @@ def episode_metrics(episodes: Sequence[Episode], rewards: Rewards) -> dict[str, 
         metrics[f"completions/{name}_length"] = summarise([episode.sampled_tokens for episode in episodes])  # type: ignore[operator]
     metrics["completions/clipped_ratio"] = fmean(episode.finish_reason == "length" for episode in episodes)
     for name, column in zip(rewards.names, scores_of(episodes).T, strict=True):
-        metrics[f"rewards/{name}/mean"], metrics[f"rewards/{name}/std"] = (
-            _known(column).mean().item(),
-            _std(_known(column)),
-        )
+        metrics[f"rewards/{name}/mean"] = _known(column).mean().item()
+        metrics[f"rewards/{name}/std"] = _std(_known(column))
         if (unscored := column.isnan()).any():
             metrics[f"rewards/{name}/unscored"] = unscored.float().mean().item()
     return metrics

@@ -4,6 +4,7 @@ import math
 import random
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, suppress
+from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
@@ -23,34 +24,30 @@ from rlft.trainer.collector import Collector, Rollout
 from rlft.trainer.metrics import completion_records, episode_metrics, has_spread, kept_replies, scores_of
 
 
+@dataclass(eq=False)
 class Rollouts:
     """Every rank follows the same stream of prompts, so it does not depend on their number."""
 
-    def __init__(
-        self,
-        args: RLHFArguments,
-        prompts: Sequence[Prompt],
-        validation: Sequence[Prompt] | None,
-        collector: Collector,
-        run: Run,
-        tokenizer: Any,
-        has_teacher: bool,
-    ) -> None:
-        self.args, self.validation, self.collector, self.run, self.tokenizer = (
-            args,
-            validation,
-            collector,
-            run,
-            tokenizer,
-        )
-        self.mesh, self.has_teacher, self.has_held_out = run.mesh, has_teacher, bool(validation)
-        self.position, self.reuse = 0, args.grpo.num_iterations
-        self._prompts_at = lru_cache(maxsize=3)(lambda place: [prompts[i] for i in run.schedule.rows_at(place)])
+    args: RLHFArguments
+    prompts: Sequence[Prompt]
+    validation: Sequence[Prompt] | None
+    collector: Collector
+    run: Run
+    tokenizer: Any
+    has_teacher: bool
+    position: int = 0
+
+    def __post_init__(self) -> None:
+        self.mesh, self.has_held_out, self.reuse = self.run.mesh, bool(self.validation), self.args.grpo.num_iterations
+        self._prompts_at = lru_cache(maxsize=3)(lambda at: [self.prompts[i] for i in self.run.schedule.rows_at(at)])
+        self._supplied = 0  # episodes, each as often as it is trained on
         self._ahead: list[Rollout] = []  # with async_generate, those from `position` on
         self._drawn: Rollout | None = None  # None for replies from the dataset
         self._unlogged: list[tuple[int, list[Episode]]] = []  # each with its step
 
     def draw(self, step: int) -> list[Episode]:
+        each = self.args.batch.rollout_rows * self.reuse
+        self._supplied = each + (self._supplied or math.ceil(step * self.args.batch.step_rows / each) * each)
         if self.args.rlhf_type == "gkd":  # it takes the dataset's replies for some batches
             dice = random.Random(f"{self.args.optimization.seed}/lmbda/{self.position}")
             self.run.note({"sampled_share": (is_sampled := dice.random() < self.args.distillation.lmbda)})
@@ -101,9 +98,8 @@ class Rollouts:
         rollouts = list(self.collector.held_out(self.validation, size, self.args.optimization.seed, step))
         episodes = [episode for rollout in rollouts for episode in self._filtered(rollout.episodes)]
         replies = kept_replies([episode for rollout in rollouts for episode in rollout.own], self.mesh)
-        return episodes, Evaluation(
-            step, episode_metrics(episodes, self.collector.rewards), replies[0][0], replies[0][1], replies
-        )
+        metrics, (prompt, reply, *_) = episode_metrics(episodes, self.collector.rewards), replies[0]
+        return episodes, Evaluation(step, metrics, prompt, reply, replies)
 
     @property
     def _next_position(self) -> int:
@@ -111,10 +107,7 @@ class Rollouts:
 
     def _next(self, step: int) -> Rollout:
         args, batch = self.args, self.args.batch
-        trained = (
-            math.ceil(step * batch.step_rows / (per_rollout := batch.rollout_rows * self.reuse)) + 1
-        ) * per_rollout
-        looks_ahead = args.grpo.async_generate and trained < self.run.schedule.total_steps * batch.step_rows
+        looks_ahead = args.grpo.async_generate and self._supplied < self.run.schedule.total_steps * batch.step_rows
         # Colocated vLLM takes weights while it samples, so the next rollout fills the steps of this one's long tail.
         while looks_ahead and args.engine.mode == "colocate" and len(self._ahead) < 2:
             self._ahead.append(self._start(step, ahead=True))
@@ -128,10 +121,8 @@ class Rollouts:
         return rollout
 
     def _start(self, step: int, ahead: bool) -> Rollout:
-        position, stream = self._next_position, f"{self.args.optimization.seed}/train"
-        return self.collector.start(
-            self._prompts_at(position), self.args.grpo.num_generations, stream, position, step, ahead
-        )
+        size, stream = self.args.grpo.num_generations, f"{self.args.optimization.seed}/train"
+        return self.collector.start(self._prompts_at(at := self._next_position), size, stream, at, step, ahead)
 
     def _written(self) -> list[Episode]:
         prompts, size = list(enumerate(self._prompts_at(self.position), self.position)), self.args.grpo.num_generations
@@ -161,6 +152,5 @@ class Rollouts:
             if sum(has_spread(group, rewards) for group in groups) >= wanted:
                 break
             groups += groups_of(self.collector.grade(self._next(step)))
-        return [
-            episode for group in sorted(groups, key=lambda g: not has_spread(g, rewards))[:wanted] for episode in group
-        ]
+        groups.sort(key=lambda group: not has_spread(group, rewards))
+        return [episode for group in groups[:wanted] for episode in group]

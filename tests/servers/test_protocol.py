@@ -24,7 +24,7 @@ from tests.engines import generate, sync
 from tests.servers.helpers import ROUNDING, SAMPLING, free_port, gap, requests, update
 from tests.servers.remote import KEY, RemoteContract, join, send
 from tests.tiny import make_tokenizer
-from tests.trainer.runs import options, read_log
+from tests.trainer.runs import checksum, options, read_log
 
 
 class Backend:
@@ -185,6 +185,20 @@ def test_a_rollout_that_is_lost_during_the_update_is_sampled_again(model_dir, st
     log = read_log(folder)
     assert [line["rollout/staleness"] for line in log] == [0, 1, 1] and log[1]["rollout/logprob_gap"] < ROUNDING
     assert len({line["prompt"] for line in read_log(folder, "completions.jsonl")}) == 6
+
+
+def test_no_rollout_is_sampled_ahead_that_no_step_takes(model_dir, start, tmp_path):
+    """Each of the two steps takes two rollouts and a half."""
+    sizes = []
+
+    def reward(completion_ids, **_):
+        sizes.append(len(completion_ids))
+        return checksum(completion_ids)
+
+    batch = dict(per_device_train_batch_size=4, gradient_accumulation_steps=5, steps_per_generation=2, max_steps=2)
+    held_out = dict(split_dataset_ratio=0.05, num_generations_eval=1)  # an evaluation waits for all rollouts
+    train(model_dir, tmp_path, start(), async_generate=True, reward_funcs=[reward], **batch, **held_out)
+    assert sizes.count(8) == 5
 
 
 def test_a_run_that_is_told_to_stop_does_not_wait_for_a_dead_server(model_dir, start, tmp_path, monkeypatch):

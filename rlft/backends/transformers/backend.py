@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from rlft.backends.backend import Loss, MicroBatch, Outputs, Role
 from rlft.backends.splitting import rank_shares
@@ -24,7 +24,7 @@ from rlft.checkpoints.saved import Saved
 from rlft.data.sample import Sample
 from rlft.engines.engine import Weights
 from rlft.errors import UserError
-from rlft.loss import Head, LossOutput, States
+from rlft.loss import LossOutput, States
 from rlft.model.loading import load_model
 from rlft.model.lora import TRAINED, make_trainable
 from rlft.model.policy import Policy, Reader
@@ -53,16 +53,13 @@ class TransformersBackend:
             self.policies["teacher"].narrow_to(policy)
         self.batchers: dict[tuple[Role, bool], MicroBatcher] = {}
         self.weights: Weights = ModelWeights(model, self.optimizer)
-        self.state: Saveable = ModelState(model, tokenizer, self.optimizer, self.reference)
+        teacher = self.policies["teacher"].model if has_teacher else None
+        self.state: Saveable = ModelState(model, tokenizer, self.optimizer, self.reference, teacher)
         self.softcap = policy.output_layer.softcap
-        trained, dtype = (
-            sum(each.numel() for each in self.optimizer.parameters),
-            str(policy.dtype).removeprefix("torch."),
-        )
-        path = ", ".join(
-            [args.tuner.tuner_type, "packed" if policy.packed else "padded", *["fused layers"] * policy.fused]
-        )
-        logger.info("Model:   %s, %s, %s weights trained (%s)", args.model.model, dtype, f"{trained:,}", path)
+        trained = f"{sum(each.numel() for each in self.optimizer.parameters):,} weights trained"
+        path = [args.tuner.tuner_type, "packed" if policy.packed else "padded", *["fused layers"] * policy.fused]
+        dtype = str(policy.dtype).removeprefix("torch.")
+        logger.info("Model:   %s, %s, %s (%s)", args.model.model, dtype, trained, ", ".join(path))
 
     def forward(self, samples: Sequence[Sample], loss: Loss, role: Role = "policy") -> Outputs:
         policy = self.policies[role]
@@ -70,9 +67,8 @@ class TransformersBackend:
         share, spare = self._share(samples, policy)
 
         def work(batches: list[list[Sample]], idle: int, _: bool) -> Results:
-            return [(each, policy.read(each, self._reader(each, loss))) for each in batches + [spare] * idle][
-                : len(batches)
-            ]
+            results = [(each, policy.read(each, self._reader(each, loss))) for each in batches + [spare] * idle]
+            return results[: len(batches)]
 
         return self._outputs(samples, share, self._batcher(role, loss).run(list(share), work, training=False))
 
@@ -82,10 +78,8 @@ class TransformersBackend:
 
         def work(batches: list[list[Sample]], idle: int, checkpointing: bool) -> Results:
             optimizer.zero_grad()
-            learn = partial(
-                policy.learn, loss_scale=optimizer.loss_scale, checkpointing=checkpointing, sums=optimizer.sums
-            )
-            results = [(each, learn(each, self._reader(each, loss))) for each in batches]
+            learn = partial(policy.learn, checkpointing=checkpointing, sums=optimizer.sums)
+            results = [(b, learn(b, self._reader(b, loss), loss_scale=optimizer.loss_scale)) for b in batches]
             for _ in range(idle):
                 learn(spare, self._reader(spare, loss), loss_scale=0.0)
             return results
@@ -123,11 +117,7 @@ class TransformersBackend:
         if loss.reads_teacher:
             views = [sample.for_teacher() for sample in samples]
             teacher = self.policies["teacher"].read(views, lambda hidden, head, _: States(hidden, head))
-
-        def read(hidden: Tensor, head: Head, targets: Tensor) -> LossOutput:
-            return loss.of(MicroBatch(samples, States(hidden, head), targets, teacher))
-
-        return read
+        return lambda hidden, head, targets: loss.of(MicroBatch(samples, States(hidden, head), targets, teacher))
 
     def _outputs(
         self, samples: Sequence[Sample], share: dict[Sample, Sample], results: Results, norm: float = 0.0
@@ -147,17 +137,15 @@ class TransformersBackend:
         return Outputs([pair[0] for pair in pairs], [pair[1] for pair in pairs], metrics, norm)
 
     def _load(self, source: Saved | None, device: torch.device) -> tuple[nn.Module, Reference | None]:
-        model = make_trainable(
-            load_model(self.args.model, device), self.args.tuner, self.args.optimization.seed, source
-        )
-        return model, make_reference(self.args, model, device) if self.args.needs_reference else None
+        args = self.args
+        model = make_trainable(load_model(args.model, device), args.tuner, args.optimization.seed, source)
+        return model, make_reference(args, model, device) if args.needs_reference else None
 
     def _loaded(self, load: Callable[[torch.device], T]) -> T:
+        device = staging_device(self.mesh.layout, self.mesh.device)
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".* to a meta parameter")  # an adapter's values come from the first rank
-            return self.mesh.together(
-                partial(load, staging_device(self.mesh.layout, self.mesh.device)), stoppable=False
-            )
+            return self.mesh.together(partial(load, device), stoppable=False)
 
     def _spread(self, model: nn.Module) -> None:
         """NCCL does not notice tensors whose sizes differ between ranks."""

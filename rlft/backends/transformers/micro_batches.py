@@ -3,7 +3,7 @@
 import gc
 import logging
 from collections.abc import Callable
-from functools import partial
+from functools import cached_property, partial
 from typing import TypeVar
 
 import torch
@@ -39,7 +39,6 @@ class MicroBatcher:
         self.max_tokens = performance.max_tokens_per_pass or ample
         gathered = sum(gathered_bytes(model, self.mesh.layout) for model in {each.model for each in self.readers})
         self.reserved_bytes = len(self.readers) * LOSS_WORKSPACE + gathered
-        self._allowance: int | None = None
 
     def run(self, samples: list[Sample], work: Work[T], training: bool) -> T:
         """Call `work` on this rank's `samples`. Under FSDP2 each rank idles until the busiest is done."""
@@ -75,21 +74,18 @@ class MicroBatcher:
                         "Out of memory with one completion in a micro-batch. Lower --max_completion_length or "
                         "--max_length, train with LoRA, or spread the model over more GPUs."
                     ) from error
-            self._allowance = min(self.allowance, per_token * self._tokens(largest)) * 2 // 3
+            self.allowance = min(self.allowance, per_token * self._tokens(largest)) * 2 // 3
             logger.warning("Out of memory: repeating the step in smaller micro-batches, which gives the same update.")
             gc.collect()
             torch.cuda.empty_cache()
 
-    @property
+    @cached_property
     def allowance(self) -> int:
         """Bytes for activations. Measured at first use, once the engine holds its memory."""
-        if self._allowance is None:
-            device, layout = self.mesh.device, self.mesh.layout
-            free = free_bytes(device)
-            if device.type == "cuda":
-                free -= self.optimizer.unallocated_bytes + self.reserved_bytes
-            self._allowance = max(0, int(0.85 * (min(self.mesh.gather([free])) if layout.sharded else free)))
-        return self._allowance
+        free = free_bytes(self.mesh.device)
+        if self.mesh.device.type == "cuda":
+            free -= self.optimizer.unallocated_bytes + self.reserved_bytes
+        return max(0, int(0.85 * (min(self.mesh.gather([free])) if self.mesh.layout.sharded else free)))
 
     def _needs_checkpointing(self, samples: list[Sample]) -> bool:
         if self.performance.gradient_checkpointing is not None:

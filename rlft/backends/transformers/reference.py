@@ -53,12 +53,10 @@ def reference_source(args: RLHFArguments) -> ModelArguments | None:
     return replace(args.model, model=named, model_revision=None, adapters=args.grpo.ref_adapters, template=None)
 
 
-def make_reference(args: RLHFArguments, model: nn.Module, device: torch.device) -> Reference | None:
+def make_reference(args: RLHFArguments, model: nn.Module, device: torch.device) -> Reference:
     """Call before `model` has trained."""
     grpo = args.grpo
     follows = model if grpo.sync_ref_model else None
-    if not args.needs_reference:
-        return None
     if isinstance(model, PeftModel) and not grpo.ref_model:
         if grpo.ref_adapters not in ((), args.model.adapters):
             attach_adapter(model, grpo.ref_adapters[0], REFERENCE)
@@ -66,16 +64,13 @@ def make_reference(args: RLHFArguments, model: nn.Module, device: torch.device) 
             copy_adapter(model)
         else:
             return Reference(model, None)  # a new adapter adds nothing yet
-        frozen, live = adapter_parameters(model, REFERENCE), adapter_parameters(model, TRAINED)
-        for parameter in frozen + live:  # a new adapter comes unfrozen, or freezes the other
-            parameter.requires_grad_(False)
-        for parameter in live:
-            parameter.requires_grad_(True)
+        for adapter in (REFERENCE, TRAINED):  # a new adapter comes unfrozen, or freezes the other
+            for parameter in adapter_parameters(model, adapter):
+                parameter.requires_grad_(adapter == TRAINED)
         return Reference(model.eval(), REFERENCE, follows)
     if grpo.ref_model or grpo.ref_adapters:
-        reference = merged(
-            load_model(reference_source(args) or replace(args.model, adapters=grpo.ref_adapters), device)
-        )
+        source = reference_source(args) or replace(args.model, adapters=grpo.ref_adapters)
+        reference = merged(load_model(source, device))
     else:
         reference = copy.deepcopy(model).requires_grad_(False)
     return Reference(reference, TRAINED if isinstance(reference, PeftModel) else None, follows)

@@ -1,10 +1,9 @@
 """A trainer's line to one server."""
 
-import json
 import ssl
 import time
 from collections.abc import Sequence
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from http import HTTPStatus
 from typing import Any
 
@@ -23,6 +22,10 @@ from rlft.errors import RunError, ServerLost, UserError
 from rlft.runtime.signals import STOPPING
 
 POLL_SECONDS = 0.5
+REFUSALS: dict[int, str] = {
+    HTTPStatus.UNAUTHORIZED: f"refused the key. Give its --api_key as --vllm_server_api_key or ${API_KEY_VARIABLE}.",
+    HTTPStatus.NOT_FOUND: "takes no weights. Start it with `rlft deploy`, not with the engine's own command.",
+}
 
 
 def connect(args: EngineArguments) -> list["Connection"]:
@@ -86,8 +89,7 @@ class Connection:
     def stage(self, table: TensorTable) -> None:
         """Take the server over, and have it make room for updates of this table."""
         self._release()
-        answer = self.call("POST", "/rlft/staging", json=asdict(table))
-        handle = replace(Handle.from_json(json.dumps(answer)), table=table)
+        handle = Handle(**self.call("POST", "/rlft/staging", json=asdict(table)) | {"table": table})
         self.token = handle.token
         try:
             self.sink = Staging(handle, pin=torch.cuda.is_available())
@@ -136,14 +138,8 @@ class Connection:
         status = status if isinstance(status, int) and status else response.status_code
         if status == HTTPStatus.OK and answer.keys() != {"error"}:
             return answer
-        if status == HTTPStatus.UNAUTHORIZED:
-            raise UserError(
-                f"{server} refused the key. Give its --api_key as --vllm_server_api_key or ${API_KEY_VARIABLE}."
-            )
-        if status == HTTPStatus.NOT_FOUND:
-            raise UserError(
-                f"{server} takes no weights. Start it with `rlft deploy`, not with the engine's own command."
-            )
+        if status in REFUSALS:
+            raise UserError(f"{server} {REFUSALS[status]}")
         if status == protocol.TAKEN:
             raise RunError(f"{server} was taken over by another trainer. Give each run a server of its own.")
         kind = ServerLost if status == protocol.FORGOTTEN or status >= HTTPStatus.INTERNAL_SERVER_ERROR else RunError

@@ -4,6 +4,7 @@ from collections import defaultdict, deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, as_completed
 from functools import partial
+from itertools import chain
 
 from torch import Tensor
 from transformers import PreTrainedTokenizerBase
@@ -15,7 +16,6 @@ from rlft.engines.remote.connection import connect
 from rlft.engines.server.protocol import SharedPrompt
 from rlft.engines.server.staging import new_version, table_of
 from rlft.engines.stop_words import cut_at_stop_word
-from rlft.errors import ServerLost
 from rlft.runtime.mesh import Mesh
 from rlft.runtime.workers import in_background
 
@@ -27,15 +27,15 @@ class RemoteEngine(Engine):
         super().__init__(mesh)
         self.weights, self.tokenizer, self.max_length, self.servers = weights, tokenizer, max_length, connect(args)
         self.update = ""  # the servers' name for the weights that they hold. It is random, unlike `version`
-        self.joined = self.sends_adapter = False
+        self.sends_adapter = False
 
     def load_weights(self) -> None:
-        joined, self.joined = all(self.mesh.gather([self.joined])), False
-        if not joined:
+        if not self.joined:
             self.sends_adapter = self.mesh.on_main(self._meet) >= self.weights.adapter_rank > 0
             if self.sends_adapter:  # the server may hold an earlier run's weights, and our base may be quantised
                 self._send(partial(self.weights.tensors, merge=False), stage=True, adapter=False)
-        self._send(self.weights.adapter if self.sends_adapter else self.weights.tensors, not joined, self.sends_adapter)
+        read = self.weights.adapter if self.sends_adapter else self.weights.tensors
+        self._send(read, stage=not self.joined, adapter=self.sends_adapter)
         self.joined = True
 
     def step(self, new: list[Request]) -> Iterator[tuple[Request, Completion]]:
@@ -50,14 +50,9 @@ class RemoteEngine(Engine):
                 server = self.servers[(self.mesh.rank + len(answers)) % count]
                 prompts = [SharedPrompt(each[0].prefix.token_ids, tuple(r.seed for r in each)) for each in share]
                 answers[in_background(server.generate, self.update, sampling, prompts)] = share
-        try:
-            for answer in as_completed(answers):
-                requests = (request for group in answers[answer] for request in group)
-                for request, completion in zip(requests, answer.result(), strict=True):
-                    yield request, cut_at_stop_word(self.tokenizer, request.sampling.stop_words, completion)
-        except ServerLost:
-            self.joined = False
-            raise
+        for answer in as_completed(answers):
+            for request, completion in zip(chain(*answers[answer]), answer.result(), strict=True):
+                yield request, cut_at_stop_word(self.tokenizer, request.sampling.stop_words, completion)
 
     def close(self) -> None:
         for server in self.servers:

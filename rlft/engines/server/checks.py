@@ -19,13 +19,12 @@ FACTOR = re.compile(r"base_model\.model\.(.+)\.lora_[AB]\.weight")
 class ServedModel:
     def __init__(self, args: ModelArguments, config: PreTrainedConfig) -> None:
         self.name, self.config, self._args = args.model, config, args
-        self._source = {"revision": args.model_revision, "trust_remote_code": args.trust_remote_code}
 
     @cached_property
     def _skeleton(self) -> PreTrainedModel:
         """The model as a trainer loads it, without its weights."""
-        kind = class_as_shipped(self.config)
-        model = kind.from_pretrained(self.name, device_map="meta", use_kernels=False, **self._source)
+        source = {"revision": self._args.model_revision, "trust_remote_code": self._args.trust_remote_code}
+        model = class_as_shipped(self.config).from_pretrained(self.name, device_map="meta", use_kernels=False, **source)
         record_origin(model, self._args, self.config, ())
         return model
 
@@ -63,10 +62,8 @@ class ServedModel:
                 raise ValueError("A token id or a seed is out of range.")
 
     def _shapes(self) -> dict[str, tuple[int, ...]]:
-        model = self._skeleton
-        untied = {
-            name: tensor for name, tensor in model.state_dict().items() if name not in model.all_tied_weights_keys
-        }
+        model, tied = self._skeleton, self._skeleton.all_tied_weights_keys
+        untied = {name: tensor for name, tensor in model.state_dict().items() if name not in tied}
         return {name: tuple(tensor.shape) for name, tensor in as_stored(model, untied).items()}
 
     def _adapter_shapes(self, slots: tuple[Slot, ...], max_rank: int) -> dict[str, tuple[int, ...]]:

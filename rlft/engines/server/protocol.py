@@ -13,7 +13,7 @@ A failure is {"error": {"code": HTTP status, "message": text}}, also after such 
 import json
 from dataclasses import dataclass
 from http import HTTPStatus
-from typing import Any, Self
+from typing import Any
 
 from rlft.engines.engine import Sampling
 
@@ -63,13 +63,6 @@ class Handle:
     pid: int
     descriptor: int
     table: TensorTable
-
-    @classmethod
-    def from_json(cls, text: str) -> Self:
-        fields = json.loads(text)
-        table = fields.pop("table")
-        slots = tuple(Slot(slot["name"], slot["dtype"], tuple(slot["shape"])) for slot in table["slots"])
-        return cls(**fields, table=TensorTable(slots, table["adapter"]))
 
 
 @dataclass(frozen=True)

@@ -4,8 +4,7 @@ import asyncio
 import json
 import logging
 import traceback
-from collections.abc import AsyncIterator, Coroutine, Iterator
-from contextlib import contextmanager
+from collections.abc import AsyncIterator, Coroutine
 from dataclasses import asdict
 from http import HTTPStatus
 from typing import Any, Protocol
@@ -88,7 +87,7 @@ class Server:
             Route("/rlft/commit", self.commit, methods=["POST"]),
             Route("/rlft/generate", self.generate, methods=["POST"]),
         ]
-        self.own_app = Starlette(routes=routes, exception_handlers={HTTPException: refusal})
+        self.own_app = Starlette(routes=routes, exception_handlers={HTTPException: refusal, ValueError: _bad_request})
         self.guarded_app = Guard(self._dispatch, args.key)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -111,9 +110,8 @@ class Server:
         return JSONResponse(await _outcome(self.backend.ping()) or asdict(info))
 
     async def stage(self, request: requests.Request) -> Response:
-        with _bad_request():
-            table = TypeAdapter(TensorTable).validate_json(await request.body())
-            await asyncio.to_thread(self.model.check_table, table, self.backend.max_lora_rank)
+        table = TypeAdapter(TensorTable).validate_json(await request.body())
+        await asyncio.to_thread(self.model.check_table, table, self.backend.max_lora_rank)
 
         async def replace_staging() -> dict:
             async with self.updating:
@@ -137,8 +135,7 @@ class Server:
         return JSONResponse({})
 
     async def commit(self, request: requests.Request) -> Response:
-        with _bad_request():
-            commit = TypeAdapter(Commit).validate_json(await request.body())
+        commit = TypeAdapter(Commit).validate_json(await request.body())
         self._whole_update(commit)
 
         async def load() -> dict:
@@ -153,9 +150,8 @@ class Server:
         return self._answer(load())
 
     async def generate(self, request: requests.Request) -> Response:
-        with _bad_request():
-            rollout = TypeAdapter(Generate).validate_json(await request.body())
-            self.model.check_rollout(rollout, self.backend.max_length)
+        rollout = TypeAdapter(Generate).validate_json(await request.body())
+        self.model.check_rollout(rollout, self.backend.max_length)
 
         async def sample() -> dict:
             async with self.gate.sampling(rollout.sampling.temperature or 1.0):
@@ -215,12 +211,7 @@ async def _outcome(work: Coroutine[Any, Any, dict | None]) -> dict | None:
         return failure(HTTPException(HTTPStatus.INTERNAL_SERVER_ERROR, f"{type(cause).__name__}: {cause}"))
 
 
-@contextmanager
-def _bad_request() -> Iterator[None]:
-    try:
-        yield
-    except ValidationError as error:
-        first = error.errors(include_input=False)[0]
-        raise HTTPException(HTTPStatus.BAD_REQUEST, f"{'.'.join(map(str, first['loc']))}: {first['msg']}") from None
-    except ValueError as error:
-        raise HTTPException(HTTPStatus.BAD_REQUEST, str(error)) from None
+def _bad_request(request: requests.Request, error: Exception) -> Response:
+    first = error.errors(include_input=False)[0] if isinstance(error, ValidationError) else None
+    problem = f"{'.'.join(map(str, first['loc']))}: {first['msg']}" if first else str(error)
+    return refusal(request, HTTPException(HTTPStatus.BAD_REQUEST, problem))

@@ -53,11 +53,9 @@ class Staging:
         self._bytes, self._owned, self._pinned = torch.frombuffer(self.memory, dtype=torch.uint8), False, pin
         start = 0
         for slot in handle.table.slots:
-            size = slot_bytes(slot)
-            self.tensors[slot.name] = (
-                self._bytes[start : start + size].view(getattr(torch, slot.dtype)).view(slot.shape)
-            )
-            start += padded(size)
+            part = self._bytes[start : start + slot_bytes(slot)]
+            self.tensors[slot.name] = part.view(getattr(torch, slot.dtype)).view(slot.shape)
+            start += padded(len(part))
         if pin:  # copies to and from a GPU then run at the speed of the bus
             torch.cuda.check_error(torch.cuda.cudart().cudaHostRegister(self._bytes.data_ptr(), len(self.memory), 0))
 

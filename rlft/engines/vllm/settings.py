@@ -62,10 +62,6 @@ def sampling_params(request: Request) -> Any:
         temperature=1.0 if sampling.temperature else 0.0,  # the worker has divided the logits already
         top_p=sampling.top_p,
         top_k=sampling.top_k,
-        min_p=0.0,
-        repetition_penalty=1.0,
-        presence_penalty=0.0,
-        frequency_penalty=0.0,
         ignore_eos=True,  # only the ids below end a completion
         stop_token_ids=list(sampling.stop_token_ids),
         stop=list(sampling.stop_words),

@@ -12,6 +12,7 @@ from typing import Any
 
 import psutil
 import torch
+from pydantic import TypeAdapter
 from safetensors.torch import save_file
 from torch import Tensor, nn
 from vllm.config import set_current_vllm_config
@@ -64,7 +65,7 @@ class Extension:
 
     def rlft_attach(self: Any, handle: str) -> None:
         self.rlft_detach()
-        self.rlft_staging = Staging(Handle.from_json(handle), pin=self.device.type == "cuda")
+        self.rlft_staging = Staging(TypeAdapter(Handle).validate_json(handle), pin=self.device.type == "cuda")
 
     def rlft_load_staged(self: Any) -> None:
         self.rlft_load(self.rlft_staging.tensors.items(), self.rlft_staging.handle.table.adapter)
