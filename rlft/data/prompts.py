@@ -117,7 +117,7 @@ class Scan:
         self.skipped = 0
         self.first_problem = ""
         self.split = Split()  # of both scans, once their rows are divided
-        self._keys, self._turn_rows, self._turn_keys = array("Q"), array("q"), array("Q")
+        self._keys, self._aliases, self._turn_rows, self._turn_keys = array("Q"), array("Q"), array("q"), array("Q")
         self._bare_format = "\n\n".join(f"{{{name}}}" for name in data.formatted_columns) or None
         self._wanted: set[int] | None = None  # the only prompts to read
 
@@ -131,7 +131,8 @@ class Scan:
         for source in sources:
             if source.count and self._wanted:
                 self._copied(replace(source, count=None), rng)
-        return Table(np.asarray(self._keys), pools, np.asarray(self._turn_rows), np.asarray(self._turn_keys))
+        keys, aliases = np.asarray(self._keys), np.asarray(self._aliases or self._keys)
+        return Table(keys, aliases, pools, np.asarray(self._turn_rows), np.asarray(self._turn_keys))
 
     def _pool(self, source: Source, rng: np.random.Generator) -> Pool:
         lost_before = self.overlong + self.skipped
@@ -160,7 +161,7 @@ class Scan:
     def keep(self, place: str, row: Row, content: Row, every_turn: bool = False) -> int:
         """Spool `content` in place of the row. With `every_turn` the replies in its history are trained too."""
         messages = self._own_prompt(row)
-        index = self._spooled(place, content, prompt_key(messages, row))
+        index = self._spooled(place, row, content, messages)
         for end, message in enumerate(messages if every_turn else ()):
             if end and message["role"] == "assistant" and is_trained(message):
                 self._turn_rows.append(index)
@@ -175,8 +176,12 @@ class Scan:
         except BadRow:  # a preference row may have it only inside its replies
             return read_reply(row, None).messages
 
-    def _spooled(self, place: str, content: Row, key: int) -> int:
-        self._keys.append(key)
+    def _spooled(self, place: str, row: Row, content: Row, prompt: list[Message]) -> int:
+        self._keys.append(prompt_key(prompt, row))
+        if system := self.template.system:
+            has_it = prompt[0]["role"] == "system" and prompt[0]["content"].strip() == system.strip()
+            other = prompt[1:] if has_it else [{"role": "system", "content": system}, *prompt]
+            self._aliases.append(prompt_key(other, row))
         return self.spool.append(place, content)
 
     def usable(self, source: Source, rng: np.random.Generator) -> np.ndarray:
@@ -195,7 +200,7 @@ class Scan:
             self.columns.update(row)
             self.has_references |= chat.reference is not None
             own = self._own_prompt(row) if self.template.system or self._bare_format else chat.messages
-            index = self._spooled(place, row, prompt_key(own, row))
+            index = self._spooled(place, row, row, own)
             if text is None:
                 kept.append(index)
             elif len(text) <= self.template.most_chars(self.max_tokens):

@@ -90,6 +90,7 @@ class Table:
     """The rows of --dataset or of --val_dataset, each as a number."""
 
     keys: np.ndarray  # by row
+    aliases: np.ndarray  # by row, the key that it has when --system is written into it, or taken out of it
     pools: list[Pool]
     turn_rows: np.ndarray  # a row is here for each earlier turn that it trains too
     turn_keys: np.ndarray
@@ -98,9 +99,13 @@ class Table:
     def rows(self) -> np.ndarray:
         return _joined([np.resize(pool.rows, pool.size) for pool in self.pools])
 
+    def asks(self, keys: np.ndarray) -> np.ndarray:
+        """By row, whether its prompt is one of these."""
+        return np.isin(self.keys, keys) | np.isin(self.aliases, keys)
+
     def touches(self, keys: np.ndarray) -> np.ndarray:
         """By row, whether training on it trains on one of these prompts."""
-        found = np.isin(self.keys, keys)
+        found = self.asks(keys)
         found[self.turn_rows[np.isin(self.turn_keys, keys)]] = True
         return found
 
@@ -156,7 +161,7 @@ def _by_content(table: Table, named: Table | None, ratio: float, past: Past) -> 
     if past.is_binding:
         scored = _recorded(holder, known.scored)
     elif named:
-        scored = named.rows
+        scored = _unseen(named, known)
     else:
         unseen = held_out[~np.isin(held_out, known.trained)] if ratio else _no_keys()
         scored = offered[np.isin(table.keys[offered], unseen)]
@@ -170,9 +175,19 @@ def _by_content(table: Table, named: Table | None, ratio: float, past: Past) -> 
     if count := is_left_out[offered].sum() - (0 if named else np.isin(scored, offered).sum()):
         logger.warning("%d rows of --dataset are left out of training, because their prompts are held out.", count)
     if named and (count := len(named.rows) - len(scored)) > 0:
-        logger.warning("%d rows of --val_dataset are new, and are not scored: the run keeps its set.", count)
+        reason = "the run keeps the set that it had" if past.is_binding else "the checkpoint was trained on them"
+        logger.warning("%d rows of --val_dataset are not scored, because %s.", count, reason)
     trained = _set(known.trained, table.keys_trained_by(train))
     return Division(train, scored, Split(holder.keys[scored], held_out, trained))
+
+
+def _unseen(named: Table, known: Split) -> np.ndarray:
+    if not len(rows := named.rows[~named.asks(known.trained)[named.rows]]):
+        raise UserError(
+            "The checkpoint's run has trained on every prompt of --val_dataset. Give unseen rows, or none. "
+            "To score these all the same, use `rlft infer`."
+        )
+    return rows
 
 
 def _draw(table: Table, ratio: float, known: Split) -> Iterator[np.ndarray]:

@@ -9,11 +9,10 @@ from peft.tuners.lora import LoraLayer
 from safetensors import SafetensorError
 from torch import Tensor, nn
 
-from rlft.checkpoints.checksums import check_weights
+from rlft.checkpoints.saved import check_files
 from rlft.errors import UserError
-from rlft.files import read_json
 from rlft.model.origin import origin_of
-from rlft.model.transformers_private import find_file
+from rlft.model.transformers_private import find_json
 
 TRAINED, REFERENCE = "default", "reference"
 # The settings that every role reproduces, and those that have no bearing on a saved adapter. Others must be off.
@@ -34,12 +33,11 @@ _TEXT_PART = re.compile(r"\b(language|text)_model\.")
 
 def read_adapter_config(path: str) -> LoraConfig:
     try:
-        file = find_file(path, "adapter_config.json")
+        settings = find_json(path, "adapter_config.json")
     except (OSError, ValueError):
-        file = None
-    if not file:
+        settings = {}
+    if not settings:
         raise UserError(f"{path!r} is not an adapter: give a checkpoint folder with adapter_config.json.")
-    settings = read_json(file)
     for name, value in sorted(settings.items(), key=lambda setting: setting[0] != "peft_type"):
         if value and name not in _UNDERSTOOD and value not in _ALLOWED.get(name, ()):
             raise _more_than_lora(path, f"its {name} is {value!r:.80}")
@@ -47,18 +45,18 @@ def read_adapter_config(path: str) -> LoraConfig:
     try:
         return LoraConfig(**{name: settings[name] for name in known & settings.keys()} | {"init_lora_weights": True})
     except (TypeError, ValueError) as error:
-        raise UserError(f"Cannot read {file}: {error}") from error
+        raise UserError(f"Cannot read the adapter_config.json of {path!r}: {error}") from error
 
 
 def attach_adapter(model: nn.Module, path: str, name: str = TRAINED) -> PeftModel:
     """Load a saved LoRA adapter beside the model's weights."""
     config = read_adapter_config(path)
-    check_weights(Path(path))
-    origin_of(model).check_is_base_of(path)
+    check_files(Path(path))
     trained_on, config.base_model_name_or_path = config.base_model_name_or_path, None
     try:
         tensors = load_peft_weights(path, device="cpu")
-        base = model.get_base_model() if isinstance(model, PeftModel) else model
+        base: Any = model.get_base_model() if isinstance(model, PeftModel) else model
+        base.rlft_origin = origin_of(base).with_adapter(path, tensors)
         if not any(map(_TEXT_PART.search, tensors)) and any(_TEXT_PART.search(key) for key in base.state_dict()):
             tensors = _moved_into_wrapper(tensors, config, base)
         factors = {key: tensor for key, tensor in tensors.items() if ".lora_" in key}

@@ -23,14 +23,13 @@ from transformers import (
 
 from rlft.arguments.model import ModelArguments
 from rlft.arguments.templates import check_template
-from rlft.checkpoints.checksums import check_weights
+from rlft.checkpoints.saved import check_files
 from rlft.errors import UserError
-from rlft.files import read_json
 from rlft.model.adapters import attach_adapter, read_adapter_config
 from rlft.model.origin import class_as_shipped, record_origin
 from rlft.model.quantised import finish_loading, quantisation_for, stored_quantisation
 from rlft.model.stops import end_token_ids, with_tokenizer_stops
-from rlft.model.transformers_private import find_file
+from rlft.model.transformers_private import find_file, find_json
 
 VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 
@@ -74,7 +73,7 @@ def load_config(args: ModelArguments) -> PreTrainedConfig:
 def tokenizer_source(args: ModelArguments) -> str:
     """An adapter that was saved with a tokenizer was trained with it. Only the model may bring code."""
     for adapter in args.adapters:
-        has_code = "auto_map" in _json_of(adapter, "tokenizer_config.json")
+        has_code = "auto_map" in find_json(adapter, "tokenizer_config.json")
         if not has_code and any(find_file(adapter, name) for name in VOCABULARIES):
             return adapter
     return args.model
@@ -94,7 +93,7 @@ def load_tokenizer(args: ModelArguments) -> PreTrainedTokenizerBase:
 
 def _take_prompting(tokenizer: PreTrainedTokenizerBase, adapter: str) -> None:
     """The template and end token of an adapter whose tokenizer is the model's."""
-    settings = _json_of(adapter, "tokenizer_config.json")
+    settings = find_json(adapter, "tokenizer_config.json")
     file = find_file(adapter, "chat_template.jinja")
     if isinstance(template := file.read_text(encoding="utf-8") if file else settings.get("chat_template"), str):
         tokenizer.chat_template = template
@@ -106,10 +105,6 @@ def _take_prompting(tokenizer: PreTrainedTokenizerBase, adapter: str) -> None:
             )
 
 
-def _json_of(source: str, name: str, revision: str | None = None) -> dict[str, Any]:
-    return read_json(file) if (file := find_file(source, name, revision)) else {}
-
-
 def stop_token_ids(args: ModelArguments, tokenizer: PreTrainedTokenizerBase) -> tuple[int, ...]:
     """Every end token that the model, its adapter or the tokenizer declares, and the template's end of turn."""
     return with_tokenizer_stops(_declared_stops(args, load_config(args)), tokenizer)
@@ -117,7 +112,7 @@ def stop_token_ids(args: ModelArguments, tokenizer: PreTrainedTokenizerBase) -> 
 
 def _declared_stops(args: ModelArguments, config: PreTrainedConfig) -> tuple[int, ...]:
     sources = [(args.model, args.model_revision), *((adapter, None) for adapter in args.adapters)]
-    generation = (SimpleNamespace(**_json_of(name, "generation_config.json", revision)) for name, revision in sources)
+    generation = (SimpleNamespace(**find_json(name, "generation_config.json", revision)) for name, revision in sources)
     return end_token_ids([config, config.get_text_config(), *generation])
 
 
@@ -148,7 +143,7 @@ def load_model(args: ModelArguments, device: torch.device, classifier: bool = Fa
         options["rescale_every"] = 0  # in eval mode RWKV would divide its weights in place, and they would be saved so
     if classifier:
         options["num_labels"] = 1
-    check_weights(Path(args.model))
+    check_files(Path(args.model))
     kind = AutoModelForSequenceClassification if classifier else class_as_shipped(config)
     with _source(args, "weights") as source, warnings.catch_warnings():
         warnings.filterwarnings("ignore", "You passed `quantization_config`")  # only to have it dequantised

@@ -1,6 +1,7 @@
 """Choose which weights train, and manage LoRA adapters."""
 
 import copy
+import logging
 import re
 from collections.abc import Iterator
 
@@ -17,7 +18,9 @@ from rlft.checkpoints.saved import STATE, Saved
 from rlft.errors import UserError
 from rlft.model.adapters import REFERENCE, TRAINED, adapter_parameters, add_adapter, text_model_name
 from rlft.model.origin import origin_of
-from rlft.model.quantised import check_dequantisable, check_readable, check_trainable
+from rlft.model.quantised import check_trainable, why_never_plain
+
+logger = logging.getLogger(__name__)
 
 # Their fused kernels read out_proj's weight directly, so peft refuses to adapt it.
 MAMBAS = frozenset({"mamba", "mamba2", "falcon_mamba", "falcon_h1", "nemotron_h"})
@@ -64,21 +67,15 @@ def merged(model: nn.Module) -> nn.Module:
     return model.merge_and_unload()
 
 
-def check_saves_whole(model: nn.Module) -> None:
-    """Refuse a model that could not be written as a complete, plain one."""
-    check_dequantisable(model)
-    check_readable(origin_of(model).unloaded)
-
-
 def make_trainable(model: nn.Module, tuner: TunerArguments, seed: int, resumed: Saved | None = None) -> nn.Module:
     """Unfreeze all weights or a LoRA adapter. An attached adapter trains on, or is merged for full tuning."""
     check_trainable(model)
-    if resumed:
-        origin_of(model).check_is_base_of(resumed.path)
     if tuner.tuner_type == "full" and getattr(model, "is_quantized", False):
         raise UserError("This model's weights are stored quantised, so it needs --tuner_type lora.")
-    if tuner.tuner_type == "full" or not causal_lm(model).can_generate():  # a reward model is saved merged
-        check_saves_whole(model)
+    if reason := why_never_plain(model, origin_of(model).unloaded):
+        if tuner.tuner_type == "full" or not causal_lm(model).can_generate():  # a reward model is saved merged
+            raise UserError(f"This model could not be saved whole: {reason}. Give the unquantised model.")
+        logger.warning("The adapter will load on this model in peft, but cannot be exported: %s.", reason)
     if tuner.tuner_type == "full":
         model = merged(model).requires_grad_(True)
         for tower in _towers(model):  # they would get no gradient, but weight decay and optimizer state

@@ -3,9 +3,7 @@
 import hashlib
 import re
 from collections import defaultdict
-from collections.abc import Iterator
-from dataclasses import dataclass, field
-from pathlib import Path
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 import torch
@@ -22,8 +20,8 @@ from transformers import (
 from rlft.arguments.model import ModelArguments
 from rlft.errors import UserError
 from rlft.files import read_json
-from rlft.model.quantised import plain_tensors, stored_quantisation
-from rlft.model.transformers_private import adopt_layout, find_file, mapped_tensors
+from rlft.model.quantised import stored_quantisation
+from rlft.model.transformers_private import adopt_layout, find_file, find_json, mapped_tensors
 
 BASE_RECORD = "base_model.json"
 # In the order in which transformers looks for them.
@@ -40,8 +38,7 @@ TENSORS_PER_KIND, VALUES_PER_TENSOR = 64, 1024
 
 @dataclass(frozen=True)
 class Origin:
-    name: str = ""
-    fingerprint: str | None = None
+    sources: tuple[tuple[str, str], ...] = ()  # the name and fingerprint of the model, and then of each adapter
     stop_token_ids: tuple[int, ...] = ()  # that its files declare
     files: dict[str, dict[str, Any]] = field(default_factory=dict)  # the processor's
     unloaded: dict[str, Tensor] = field(default_factory=dict)  # such as an MTP head, as views of the mapped files
@@ -50,18 +47,17 @@ class Origin:
     def __deepcopy__(self, _: dict) -> Self:
         return self
 
-    def unloaded_tensors(self, dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:
-        return plain_tensors(self.unloaded, self.block_size, dtype)
-
-    def check_is_base_of(self, checkpoint: str | Path) -> None:
-        """A checkpoint without a record, such as another trainer's, is taken at its word."""
-        record = find_file(str(checkpoint), BASE_RECORD)
-        trained_on = record and read_json(record).get("fingerprint")
-        if trained_on and self.fingerprint and trained_on != self.fingerprint:
+    def with_adapter(self, path: str, tensors: dict[str, Tensor]) -> Self:
+        """An adapter without a record of its base, such as another trainer's, is taken at its word."""
+        trained_on = find_json(path, BASE_RECORD).get("fingerprint")
+        if not self.sources:
+            return self
+        if trained_on and trained_on != self.sources[0][1]:
             raise UserError(
-                f"{checkpoint} was trained on other weights than {self.name} now holds. Give the model that it was "
+                f"{path} was trained on other weights than {self.sources[0][0]} now holds. Give the model that it was "
                 f"trained on. To use it with these weights on purpose, delete {BASE_RECORD} from a copy of it."
             )
+        return replace(self, sources=(*self.sources, (path, fingerprint(tensors))))
 
 
 def class_as_shipped(config: PreTrainedConfig) -> Any:
@@ -82,14 +78,16 @@ def record_origin(
     """Call on a model that was just loaded. `config` is the stored one."""
     stored = _stored_tensors(args, getattr(config, "transformers_weights", None))
     unloaded = adopt_layout(model, stored)
+    layers = {name.rpartition(".")[0] for name in stored.keys() - set(unloaded)} - {""}
+    # Without what only describes a loaded layer, such as its scales.
+    parts = [name for name in unloaded if layers.isdisjoint((name.rpartition(".")[0], name.rpartition(".weight.")[0]))]
     is_multimodal = config.get_text_config() is not config
     paths = (find_file(args.model, name, args.model_revision) for name in PROCESSOR_FILES * is_multimodal)
     model.rlft_origin = Origin(
-        args.model,
-        fingerprint(stored),
+        ((args.model, fingerprint(stored)),),
         stop_token_ids,
         {path.name: read_json(path) for path in paths if path},
-        {name: stored[name] for name in _whole_parts(unloaded, stored) if model.can_generate()},
+        {name: stored[name] for name in parts if model.can_generate()},
         tuple(stored_quantisation(config).get("weight_block_size") or ()),
     )
 
@@ -115,11 +113,3 @@ def _stored_tensors(args: ModelArguments, own_file: str | None) -> dict[str, Ten
     shards = set(read_json(first)["weight_map"].values()) if first.suffix == ".json" else {first.name}
     files = (mapped_tensors(first.with_name(shard)) for shard in sorted(shards))
     return {name: tensor for file in files for name, tensor in file.items()}
-
-
-def _whole_parts(unloaded: list[str], stored: dict[str, Tensor]) -> Iterator[str]:
-    """Without what only describes a loaded layer, such as its scales."""
-    layers = {name.rpartition(".")[0] for name in stored.keys() - set(unloaded)} - {""}
-    for name in unloaded:
-        if layers.isdisjoint((name.rpartition(".")[0], name.rpartition(".weight.")[0])):
-            yield name

@@ -65,28 +65,21 @@ def check_trainable(model: PreTrainedModel) -> None:
         raise UserError(f"This model's {_method(model)} weights pass no gradient back. Give the unquantised model.")
 
 
-def check_dequantisable(model: PreTrainedModel) -> None:
+def why_never_plain(model: PreTrainedModel, unloaded: dict[str, Tensor]) -> str | None:
+    """What keeps a model from being saved whole and unquantised. Old models store attention's mask as `bias`."""
     if getattr(model, "is_quantized", False) and _method(model) != "bitsandbytes":
-        raise UserError(
-            f"This model's {_method(model)} weights cannot be saved as a plain model. "
-            "Give the unquantised model, with --quant_method bnb if memory is short."
-        )
+        return f"its {_method(model)} weights cannot be dequantised"
+    for name, tensor in unloaded.items():
+        is_code = tensor.ndim > 1 and (tensor.itemsize == 1 or tensor.dtype == torch.int32)
+        is_read = name.endswith(".bias") or _BOOKKEEPING.fullmatch(name) or _scale_of(name, unloaded) is not None
+        if is_code and not is_read:
+            return f"{name} is quantised and is in a part that transformers does not load"
+    return None
 
 
 def _method(model: PreTrainedModel) -> str:
     method = model.hf_quantizer.quantization_config.quant_method
     return getattr(method, "value", method)
-
-
-def check_readable(stored: dict[str, Tensor]) -> None:
-    """Whether `plain_tensors` can dequantise all of these. Old models store attention's mask as `bias`."""
-    for name, tensor in stored.items():
-        is_code = tensor.ndim > 1 and (tensor.itemsize == 1 or tensor.dtype == torch.int32)
-        if is_code and not (name.endswith(".bias") or _BOOKKEEPING.fullmatch(name)) and _scale_of(name, stored) is None:
-            raise UserError(
-                f"{name} is quantised and is in a part that transformers does not load, so a saved model would lose "
-                "it. Give the unquantised model."
-            )
 
 
 def plain_tensors(

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 from torch import Tensor
 from transformers import PreTrainedModel
@@ -10,12 +11,18 @@ from transformers.core_model_loading import WeightConverter, WeightRenaming, ren
 from transformers.modeling_utils import load_state_dict
 from transformers.utils import cached_file
 
+from rlft.files import read_json
+
 
 def find_file(source: str, name: str, revision: str | None = None) -> Path | None:
     """A file of a folder or a hub repository, if it has one."""
     lenient = {"_raise_exceptions_for_missing_entries": False, "_raise_exceptions_for_connection_errors": False}
     found = cached_file(source, name, revision=revision, **lenient)
     return Path(found) if found else None
+
+
+def find_json(source: str, name: str, revision: str | None = None) -> dict[str, Any]:
+    return read_json(file) if (file := find_file(source, name, revision)) else {}
 
 
 def mapped_tensors(path: Path) -> dict[str, Tensor]:

@@ -88,7 +88,10 @@ def linear_adapter_rank(model: nn.Module) -> int:
     """The trained adapter's largest rank, if it is plain LoRA on the decoder's linear layers, and otherwise 0."""
     layers = list(filter(is_adapted, lora_layers(model)))
     head = causal_lm(model).get_output_embeddings()
-    fits = all(isinstance(unwrapped(layer), nn.Linear) and layer is not head and _is_plain(layer) for layer in layers)
+    fits = all(
+        isinstance(unwrapped(layer), nn.Linear) and layer is not head and TRAINED not in layer.lora_variant
+        for layer in layers
+    )
     return max((layer.r[TRAINED] for layer in layers), default=0) if fits else 0
 
 
@@ -117,7 +120,3 @@ def _slots(module: nn.Module, prefix: str, saved_only: bool = True) -> Iterator[
             yield prefix + name, module, name
     for name, child in inner.named_children():
         yield from _slots(child, f"{prefix}{name}.", saved_only)
-
-
-def _is_plain(layer: LoraLayer) -> bool:
-    return TRAINED not in layer.lora_variant and not layer.lora_bias.get(TRAINED)

@@ -42,11 +42,8 @@ def replayed(data: DataArguments, model: ModelArguments, tokenizer: Any) -> Past
     saved, now = read_json(folder / ARGS), to_dict(data)
     if any(saved.get(name) != now[name] for name in ("dataset", "val_dataset", "split_dataset_ratio")):
         return _inherited(data, model, tokenizer)
-    if split := _recorded(folder):
-        return Past(split, is_binding=True)
-    if not data.split_dataset_ratio:
-        return _BY_POSITION
-    if split := _drawn_again(folder, data, model, tokenizer):
+    split = _recorded(folder)
+    if split or not data.split_dataset_ratio or (split := _drawn_again(folder, data, model, tokenizer)):
         return Past(split, is_binding=True)
     raise UserError(f"{_unknown(folder)} Restore the data as it was, or give other rows as --val_dataset.")
 
@@ -64,6 +61,11 @@ def folder_of(model: ModelArguments) -> Path:
     return Path(model.adapters[0] if model.adapters else model.model).expanduser()
 
 
+def recorded_split(model: ModelArguments) -> Split | None:
+    """The adapter's, or under an adapter from elsewhere, its model's."""
+    return _recorded(folder_of(model)) or _recorded(Path(model.model).expanduser())
+
+
 def _resumed(data: DataArguments, source: Saved) -> Past:
     split, ratio = _recorded(source.path), source.options.get("split_dataset_ratio", 0)
     if data.split_dataset_ratio not in (0, ratio):
@@ -75,17 +77,15 @@ def _resumed(data: DataArguments, source: Saved) -> Past:
 
 
 def _inherited(data: DataArguments, model: ModelArguments, tokenizer: Any) -> Past:
-    folder = folder_of(model)
-    split = Split.read(folder)
-    if not split and _is_unrecorded(folder):
+    folder, split = folder_of(model), None
+    if _is_unrecorded(folder) and not _recorded(folder):
         saved = read_json(folder / ARGS)
         if saved.get("split_dataset_ratio") or data.split_dataset_ratio:
             # Only files that the user has named are read, and none of the checkpoint's tools is imported.
             is_named = set(saved.get("dataset", ())) <= set(data.dataset) and not saved.get("tools")
-            split = _recorded(folder) or (_drawn_again(folder, data, model, tokenizer) if is_named else None)
-            if not split:
+            if not (is_named and (split := _drawn_again(folder, data, model, tokenizer))):
                 logger.warning("%s If it had the same rows as this job, scores may be too high.", _unknown(folder))
-    split = split or Split.read(Path(model.model).expanduser())  # under an adapter from elsewhere
+    split = split or recorded_split(model)
     return Past(replace(split, since=0)) if split else NO_PAST
 
 

@@ -4,11 +4,14 @@ import json
 import logging
 import math
 import sys
-from collections import Counter
-from collections.abc import Iterator
+from array import array
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import replace
+from itertools import filterfalse
 from pathlib import Path
+from statistics import fmean
 from typing import IO, Any
 
 import numpy as np
@@ -20,6 +23,7 @@ from rlft.console import as_text, log_to_terminal
 from rlft.data import Prompt, PromptSet, load_prompts
 from rlft.data.episode import Episode, groups_of
 from rlft.data.layouts import BadRow, read_chat
+from rlft.data.split import NO_PAST
 from rlft.data.template import Template
 from rlft.engines.embedded import EmbeddedEngine
 from rlft.errors import UserError
@@ -109,7 +113,7 @@ def _score_dataset(
     step = place.get("step", 0)
     # In half precision a reply depends a little on its batch.
     replies = args.max_batch_size or (PROMPTS_PER_ROLLOUT * size if args.load_data_args else _REPLIES_PER_ROLLOUT)
-    tally = _Tally(args, rewards)
+    measured: dict[str, array] = defaultdict(lambda: array("d"))
     with ExitStack() as stack:
         total_steps = place.get("total_steps", step or 1)
         collector = stack.enter_context(_collector(args, prompts.template, limit, rewards, total_steps))
@@ -117,11 +121,12 @@ def _score_dataset(
         progress = stack.enter_context(tqdm(total=len(prompts), unit=" prompts", disable=None))
         for rollout in collector.held_out(prompts, size, args.sampling.seed, step, max(1, replies // size)):
             for group in groups_of(rollout.episodes):
-                tally.add(group)
+                for name, values in _measures(group, rewards, args.pass_threshold):
+                    measured[name].extend(filterfalse(math.isnan, values))
                 if results or not rewards.names:  # without rewards or a file, the replies are the result
                     _write(results or sys.stdout, group, rewards.names)
                 progress.update()
-    summary = {"prompts": len(prompts)} | tally.means()
+    summary = {"prompts": len(prompts)} | {name: fmean(values) for name, values in measured.items() if values}
     width = max(map(len, summary))
     lines = [f"{name:<{width}}  {value:.6g}" for name, value in summary.items()]
     print(as_text("\n".join(lines)), file=sys.stdout if results or rewards.names else sys.stderr)
@@ -133,15 +138,13 @@ def _prompts(args: InferArguments, tokenizer: Any, limit: int) -> PromptSet:
     past = replayed(data, args.model, tokenizer) if args.load_data_args else past_of(data, args.model, tokenizer, None)
     if data.val_dataset and not data.columns:  # which may rename a column that only the training rows have
         data = replace(data, dataset=())
-    if data.val_dataset or data.split_dataset_ratio:
-        whole, held_out = load_prompts(data, tokenizer, limit, past)
-        return held_out or whole
-    whole, _ = load_prompts(data, tokenizer, limit)
-    if past.split and (seen := np.isin(whole.split.trained, past.split.trained).sum()):
-        logger.warning(
-            "No rows are held out, and the checkpoint's run was given %d of these prompts to train on.", seen
-        )
-    return whole
+    # Rows that the user names are all answered, on whichever side the checkpoint had them.
+    keeps_sides = past.is_binding if data.val_dataset else data.split_dataset_ratio
+    whole, held_out = load_prompts(data, tokenizer, limit, past if keeps_sides else NO_PAST)
+    keys = whole.split.scored if held_out else whole.split.trained
+    if not keeps_sides and past.split and (seen := np.isin(keys, past.split.trained).sum()):
+        logger.warning("%d of these prompts are not held out: the checkpoint's run was given them to train on.", seen)
+    return held_out or whole
 
 
 def _create(name: str) -> IO[str]:
@@ -172,37 +175,16 @@ def pass_at(k: int, passed: int, samples: int) -> float:
     return 1 - math.comb(samples - passed, k) / math.comb(samples, k)
 
 
-class _Tally:
-    """Means over the dataset, in flat memory. A reply without a score stays out of them."""
-
-    def __init__(self, args: InferArguments, rewards: Rewards) -> None:
-        self._rewards, self._names, self._threshold, size = (
-            rewards,
-            rewards.names,
-            args.pass_threshold,
-            args.sampling.num_samples,
-        )
-        self._ks = sorted({size, *(2**power for power in range(size.bit_length()))})
-        self._sums: dict[str, float] = {}
-        self._counts: Counter[str] = Counter()
-
-    def _record(self, name: str, *values: float) -> None:
-        if known := [value for value in values if not math.isnan(value)]:
-            self._sums[name] = self._sums.get(name, 0) + sum(known)
-            self._counts[name] += len(known)
-
-    def add(self, group: list[Episode]) -> None:
-        metrics = episode_metrics(group, self._rewards)
-        for name in _PER_REPLY:  # groups are of one size
-            self._record(name, metrics.get(name, math.nan))
-        if not self._names:
-            return
-        self._record("reward", *totals_of(group, self._rewards).tolist())
-        for name, scores in zip(self._names, scores_of(group).T.tolist(), strict=True):
-            self._record(f"rewards/{name}/mean", *scores)
-        firsts = [score for score in scores_of(group)[:, 0].tolist() if not math.isnan(score)]
-        for k in (k for k in self._ks if k <= len(firsts)):
-            self._record(f"pass@{k}", pass_at(k, sum(score >= self._threshold for score in firsts), len(firsts)))
-
-    def means(self) -> dict[str, float]:
-        return {name: total / self._counts[name] for name, total in self._sums.items()}
+def _measures(group: list[Episode], rewards: Rewards, pass_threshold: float) -> Iterator[tuple[str, Iterable[float]]]:
+    """A group's part in each mean over the dataset. NaN, such as a reply without a score, stays out of them."""
+    metrics = episode_metrics(group, rewards)
+    yield from ((name, [metrics[name]]) for name in _PER_REPLY if name in metrics)  # groups are of one size
+    if not rewards.names:
+        return
+    columns, size = scores_of(group).T.tolist(), len(group)
+    yield "reward", totals_of(group, rewards).tolist()
+    yield from ((f"rewards/{name}/mean", scores) for name, scores in zip(rewards.names, columns, strict=True))
+    passes = [score >= pass_threshold for score in columns[0] if not math.isnan(score)]
+    for k in sorted({size, *(2**power for power in range(size.bit_length()))}):
+        if k <= len(passes):
+            yield f"pass@{k}", [pass_at(k, sum(passes), len(passes))]

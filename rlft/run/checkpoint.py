@@ -9,8 +9,18 @@ from typing import Any, Protocol
 
 from safetensors import SafetensorError
 
-from rlft.checkpoints.checksums import damaged, listed
-from rlft.checkpoints.saved import ARGS, FORMAT_VERSION, HELD_OUT, STATE, Saved, checkpoints_in
+from rlft.checkpoints.saved import (
+    ARGS,
+    FORMAT_VERSION,
+    HELD_OUT,
+    MANIFEST,
+    STATE,
+    Saved,
+    checkpoints_in,
+    damaged,
+    flaw,
+    listed,
+)
 from rlft.data.sample import Sample
 from rlft.data.split import Split
 from rlft.errors import RunError, UserError
@@ -28,6 +38,7 @@ logger = logging.getLogger(__name__)
 class Saveable(Protocol):
     """A back end's model and optimizer. Its tensors are gathered whole, so all ranks must run through them."""
 
+    def sources(self) -> list[tuple[str, str]]: ...  # the name and fingerprint of each model and adapter it loaded
     def counters(self) -> dict[str, Any]: ...
     def model_tensors(self) -> Named: ...
     def state_tensors(self) -> Named: ...
@@ -98,7 +109,7 @@ class Checkpoints:
             return progress
 
         with mesh.patient():
-            mesh.together(lambda: _check_tensors(source, mesh))
+            mesh.together(lambda: self._check(source))
             return mesh.together(read).shared_out(mesh)
 
     def start_from(self, progress: Progress) -> None:
@@ -110,7 +121,7 @@ class Checkpoints:
                 self._tidy(progress)
                 write_json(self.folder / HELD_OUT, self.course.split.as_json())
                 if progress.step < self.course.schedule.total_steps or not (self.folder / ARGS).exists():
-                    run_folder.write_args(self.folder, self.args)
+                    write_json(self.folder / ARGS, run_folder.describe(self.args))
             except OSError as error:
                 raise RunError(f"Cannot write to {self.folder}: {error}") from error
 
@@ -124,38 +135,44 @@ class Checkpoints:
         if model is not None:
             with published(path, draft_of(path)) as draft:
                 self.state.write_model(draft, model)
-                run_folder.write_args(draft, self.args)
+                write_json(draft / ARGS, run_folder.describe(self.args))
                 write_json(draft / HELD_OUT, self.course.split.as_json())
                 if state is not None:
                     (draft / STATE).mkdir()
                     _write_state(draft / STATE, progress, samples, state)
                 facts = {"step": progress.step, "batch": self.args.step_shape, "prompts": self.course.digest}
                 facts |= {name: getattr(self.course.schedule, name) for name in ("total_steps", "steps_per_epoch")}
-                run_folder.write_manifest(draft, format_version=FORMAT_VERSION, **facts)
+                sources = [fingerprint for _, fingerprint in self.state.sources()]
+                run_folder.write_manifest(draft, format_version=FORMAT_VERSION, **facts, sources=sources)
         elif state is not None:  # a run with --save_only_model stops at a step that it has just saved
             with published(path / STATE, draft_of(path)) as draft:
                 _write_state(draft, progress, samples, state)
 
     def _tidy(self, progress: Progress) -> None:
         compared = outcome.comparable(progress.evaluations, self.course.split.since)
-        earlier_best = outcome.best_of(self.folder, [each for each in progress.evaluations if each not in compared])
-        limit, kept = self.args.checkpoint.save_total_limit, [earlier_best.step] if earlier_best else []
-        run_folder.tidy(self.folder, outcome.merits(compared), limit, kept)
-        best = outcome.best_of(self.folder, compared)
+        earlier = [each for each in progress.evaluations if each not in compared]
+        best, earlier_best = (outcome.best_of(self.folder, each) for each in (compared, earlier))
+        limit = self.args.checkpoint.save_total_limit
+        run_folder.tidy(self.folder, best.step if best else None, limit, earlier_best.step if earlier_best else None)
         is_news = best and best.step == progress.step < self.course.schedule.total_steps  # or the summary says it
         if best and is_news and (setback := outcome.setback(compared[0], best)):
             logger.warning("%s", setback)
 
-
-def _check_tensors(source: Saved, mesh: Mesh) -> None:
-    """The ranks share out the files, so that each is read once."""
-    expected = listed(source.path, ".safetensors") | listed(source.path / STATE, ".safetensors")
-    if paths := damaged(dict(mesh.share(list(expected.items())))):
-        older = [path for step, path in checkpoints_in(source.path.parent).items() if step < source.step]
-        raise UserError(
-            f"Cannot resume from {source.path}: {paths[0].name} is damaged, as its checksum shows. Copy it again"
-            + (f", or give --resume_from_checkpoint {older[-1]}" if older else ".")
-        )
+    def _check(self, source: Saved) -> None:
+        """That the run goes on with the weights that it had. The ranks share out the files, so each is read once."""
+        for (name, fingerprint), before in zip(self.state.sources(), source.sources, strict=False):
+            if fingerprint != before:
+                raise UserError(
+                    f"{source.path} was trained with other weights than {name} now holds. Put them back. "
+                    f'To go on with these on purpose, delete "sources" from {source.path / MANIFEST}.'
+                )
+        expected = listed(source.path, ".safetensors") | listed(source.path / STATE, ".safetensors")
+        if paths := damaged(dict(self.mesh.share(list(expected.items())))):
+            older = [p for step, p in checkpoints_in(source.path.parent).items() if step < source.step and not flaw(p)]
+            raise UserError(
+                f"Cannot resume from {source.path}: {paths[0].name} is damaged, as its checksum shows. Copy it again"
+                + (f", or give --resume_from_checkpoint {older[-1]}" if older else ".")
+            )
 
 
 def _write_state(folder: Path, progress: Progress, samples: list[Sample], tensors: Named) -> None:

@@ -5,7 +5,7 @@ import logging
 import os
 import re
 import shutil
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from datetime import datetime
 from importlib.metadata import distributions
@@ -16,8 +16,7 @@ from rlft.arguments.fields import Arguments
 from rlft.arguments.offline import OfflineArguments
 from rlft.arguments.parsing import to_dict
 from rlft.arguments.rlhf import RLHFArguments
-from rlft.checkpoints.checksums import checksums
-from rlft.checkpoints.saved import ARGS, HELD_OUT, MANIFEST, PROGRESS, Saved, checkpoints_in, runs_in
+from rlft.checkpoints.saved import ARGS, HELD_OUT, MANIFEST, PROGRESS, Saved, checkpoints_in, checksums, runs_in
 from rlft.errors import UserError
 from rlft.files import draft_of, flush, read_json, write_json
 
@@ -107,26 +106,25 @@ def _size_at(log: Path, step: int, evaluated: bool) -> int:
 def write_manifest(folder: Path, **facts: Any) -> None:
     """Sizes show at once that a checkpoint was copied in part. Its configs and options may be edited."""
     tensors = sorted(folder.glob("*.safetensors"))
-    checked = [*tensors, *folder.glob(HELD_OUT), *folder.glob(PROGRESS)]
-    sums = dict(zip((path.name for path in checked), checksums(checked), strict=True))
+    found = checksums([*tensors, *folder.glob(HELD_OUT), *folder.glob(PROGRESS)])
+    sums = {path.name: checksum for path, checksum in found.items()}
     if unread := [name for name, checksum in sums.items() if checksum is None]:
         raise OSError(f"{unread[0]} cannot be read back")
     write_json(folder / MANIFEST, facts | {"files": {p.name: p.stat().st_size for p in tensors}, "checksums": sums})
 
 
-def tidy(folder: Path, rewards: Mapping[int, float], limit: int | None, kept: Collection[int] = ()) -> None:
-    """Point `last` and `best`, then delete what is over the limit. Without held-out rewards the newest is the best."""
+def tidy(folder: Path, best: int | None, limit: int | None, kept: int | None = None) -> None:
+    """Point `last` and `best`, then delete what is over the limit. Without a best step, the newest is the best."""
     if not (checkpoints := checkpoints_in(folder)):
         return
     last = max(checkpoints)
-    best = max(checkpoints.keys() & rewards, key=lambda step: (rewards[step], step), default=last)
-    for name, step in (("last", last), ("best", best)):
+    for name, step in (("last", last), ("best", best or last)):
         try:
             _point(folder / name, checkpoints[step].name)
         except OSError as error:  # a mounted bucket has no links
             logger.warning("Cannot link %s to %s: %s", folder / name, checkpoints[step].name, error.strerror)
     flush(folder)
-    spare = [path for step, path in checkpoints.items() if step not in (last, best, *kept)]
+    spare = [path for step, path in checkpoints.items() if step not in (last, best, kept)]
     for path in spare[: max(0, len(checkpoints) - limit)] if limit else ():
         _delete(path.rename(draft_of(path)))  # half a checkpoint never has a checkpoint's name
 
@@ -158,7 +156,3 @@ def describe(args: Arguments) -> dict[str, Any]:
     """What args.json holds. It is also a recipe for the same run."""
     versions = {name: found.version for name in PACKAGES for found in distributions(name=name)}
     return to_dict(args) | {"resume_from_checkpoint": None, "versions": versions}
-
-
-def write_args(folder: Path, args: Arguments) -> None:
-    write_json(folder / ARGS, describe(args))

@@ -18,14 +18,11 @@ def comparable(evaluations: Sequence[Evaluation], since: int) -> list[Evaluation
     return [each for each in evaluations if basis(each) == basis(evaluations[-1])]
 
 
-def merits(evaluations: Sequence[Evaluation]) -> dict[int, float]:
-    return {each.step: each.merit for each in evaluations if not math.isnan(each.merit)}
-
-
 def best_of(folder: Path, evaluations: Sequence[Evaluation]) -> Evaluation | None:
     """Of those whose checkpoint is in the folder."""
-    steps = merits(evaluations).keys() & checkpoints_in(folder)
-    return max((each for each in evaluations if each.step in steps), key=lambda e: (e.merit, e.step), default=None)
+    steps = checkpoints_in(folder)
+    saved = (each for each in evaluations if each.step in steps and not math.isnan(each.merit))
+    return max(saved, key=lambda each: (each.merit, each.step), default=None)
 
 
 def setback(start: Evaluation, best: Evaluation) -> str | None:
@@ -49,7 +46,7 @@ def forget_replies(evaluations: Sequence[Evaluation], since: int) -> None:
 def summary(checkpoint: Path, evaluations: Sequence[Evaluation], since: int, was_finished: bool) -> str:
     """What a run prints at its end. `checkpoint` is its last."""
     compared = comparable(evaluations, since)
-    lines = [*_scores(compared), *_sample(compared[0], compared[-1])] if compared else []
+    lines = [*_scores(compared[0], compared[-1]), *_sample(compared[0], compared[-1])] if compared else []
     if len(compared) < len(evaluations):
         lines.append(f"Evaluations before step {compared[0].step} had other rows or rewards, and are not compared.")
     if best := best_of(checkpoint.parent, compared):
@@ -58,11 +55,10 @@ def summary(checkpoint: Path, evaluations: Sequence[Evaluation], since: int, was
     return "\n".join(["", *lines, finished if was_finished else f"Model saved in {checkpoint}"])
 
 
-def _scores(compared: Sequence[Evaluation]) -> Iterator[str]:
-    ends = {each.step: each.headlines for each in (compared[0], compared[-1])}
-    for name in compared[-1].headlines:
-        values = (f"{scores[name]:.3f} at step {step}" for step, scores in ends.items() if name in scores)
-        yield f"Held-out {name}: {', '.join(values)}"
+def _scores(first: Evaluation, last: Evaluation) -> Iterator[str]:
+    for name in last.headlines:
+        ends = {each.step: each.headlines[name] for each in (first, last) if name in each.headlines}
+        yield f"Held-out {name}: {', '.join(f'{score:.3f} at step {step}' for step, score in ends.items())}"
 
 
 def _sample(first: Evaluation, last: Evaluation) -> list[str]:

@@ -17,7 +17,9 @@ from rlft.checkpoints.saved import checkpoints_in
 from rlft.errors import UserError
 from rlft.pipelines.prepare import prepare
 from rlft.pipelines.rlhf import open_trainer
+from rlft.run.evaluation import Evaluation
 from rlft.run.folder import tidy
+from rlft.run.outcome import best_of
 from tests.checkpoints.comparing import tensors
 from tests.trainer.runs import options, read_log, trainer_for
 
@@ -35,7 +37,8 @@ def test_the_last_and_the_best_outlive_the_limit(tmp_path_factory, steps, reward
     folder = tmp_path_factory.mktemp("run")
     for step in steps:
         (folder / f"checkpoint-{step}").mkdir()
-    tidy(folder, rewards, limit)
+    chosen = best_of(folder, [Evaluation(step, {"eval_reward": reward}) for step, reward in rewards.items()])
+    tidy(folder, chosen and chosen.step, limit)
     last, best = (int((folder / name).resolve(strict=True).name.split("-")[1]) for name in ("last", "best"))
     assert last == max(steps)
     assert all(rewards[best] >= rewards[step] for step in steps & rewards.keys()) and (best in rewards or best == last)

@@ -96,6 +96,32 @@ def test_infer_and_grpo_after_sft_with_an_overlong_reply_keep_its_rows(model_dir
         assert scored == held_out and len(train) == 181 and not {*train} & {*held_out}
 
 
+def test_val_rows_that_the_checkpoint_trained_on_are_scored_only_by_infer(model_dir, tmp_path, capsys):
+    def rows(name, numbers):
+        return write(tmp_path / f"{name}.jsonl", [{"query": f"q{i}"} for i in numbers])
+
+    first = rlft.rlhf(**options(model_dir, tmp_path, dataset=rows("first", range(8)))).checkpoint
+    job = options(str(first), tmp_path / "next", val_dataset=rows("val", range(5, 10)), **AUTO)
+    assert sides(job)[1] == ["q8", "q9"]
+    assert "3 rows of --val_dataset are not scored, because the checkpoint was trained" in capsys.readouterr().err
+    second = rlft.rlhf(**job).checkpoint
+    assert sides(job | dict(max_steps=2))[1] == ["q8", "q9"]
+    assert inferred(tmp_path, model=str(second), reward_funcs="repetition") == ["q8", "q9"]
+    with pytest.raises(UserError, match="has trained on every prompt of --val_dataset"):
+        sides(options(str(first), tmp_path / "seen", val_dataset=rows("seen", range(3))))
+    assert len(inferred(tmp_path, model=str(first), val_dataset=job["val_dataset"], reward_funcs="repetition")) == 5
+    assert "3 of these prompts are not held out" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("holder", ["dataset", "val_dataset"])
+def test_a_prompt_is_the_same_whether_its_row_or_the_flag_gives_the_system_message(model_dir, tmp_path, holder):
+    numbers, job = {"dataset": range(6), "val_dataset": range(4, 8)}, options(model_dir, tmp_path, system="Be brief.")
+    for flag in numbers:
+        system = {"system": "Be brief."} if flag == holder else {}
+        job[flag] = write(tmp_path / f"{flag}.jsonl", [{"query": f"q{i}"} | system for i in numbers[flag]])
+    assert sides(job) == (["q0", "q1", "q2", "q3"], ["q4", "q5", "q6", "q7"])
+
+
 def test_the_sample_is_a_reply_that_changed_also_after_a_resume(model_dir, tmp_path, capsys):
     job = options(model_dir, tmp_path, split_dataset_ratio=0.5, learning_rate=0.001, seed=2, save_steps=1, **AUTO)
     rlft.rlhf(**job)

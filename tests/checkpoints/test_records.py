@@ -1,7 +1,9 @@
 """Nothing that a run has written is lost, overwritten or trusted when it is damaged."""
 
 import gc
+import json
 import os
+import re
 import resource
 import shutil
 import stat
@@ -10,10 +12,11 @@ from contextlib import contextmanager
 import pytest
 
 import rlft
-from rlft.checkpoints.checksums import check_weights
+from rlft.checkpoints.saved import check_files
 from rlft.errors import RunError, UserError
 from rlft.rewards.log_names import column_name, metric_name
 from tests.checkpoints.test_folder import FORMAT_1, FORMAT_1_OPTIONS
+from tests.saving.trips import exported
 from tests.stages.jobs import ROWS, write
 from tests.trainer.runs import checksum, options, read_log
 
@@ -93,7 +96,7 @@ def test_auto_falls_back_from_an_empty_progress_file_without_checksums(model_dir
         shutil.copytree(FORMAT_1, tmp_path / "run" / f"checkpoint-{step}")
     (tmp_path / "run" / "checkpoint-2" / "state" / "progress.json").write_text("")
     rlft.rlhf(**options(model_dir, tmp_path, **FORMAT_1_OPTIONS, resume_from_checkpoint="auto"))
-    assert "checkpoint-2 (progress.json is damaged)" in capsys.readouterr().err
+    assert re.search(r"checkpoint-2 \(Cannot read \S*progress.json", capsys.readouterr().err)
 
 
 @pytest.mark.parametrize("file", ["state/tensors.safetensors", "model.safetensors"])
@@ -105,13 +108,40 @@ def test_zeroed_bytes_in_tensors_are_detected(run, auto, file):
     with pytest.raises(UserError, match=r"safetensors is damaged.*--resume_from_checkpoint .*checkpoint-1"):
         rlft.rlhf(**auto | dict(max_steps=3))
     assert contents(run) == before
+    rlft.rlhf(**auto | dict(resume_from_checkpoint=run / "checkpoint-1"))
+    [aside] = run.glob(f"superseded-*/checkpoint-2/{file}")
+    assert aside.read_bytes() == before[run / "checkpoint-2" / file]
+
+
+def test_auto_does_not_go_back_behind_the_end_of_a_run_that_saved_only_weights(run, auto):
+    shutil.rmtree(run / "checkpoint-2" / "state")  # checkpoint-1 stands for a stop, which always saves its state
+    before = contents(run)
+    with pytest.raises(UserError, match="checkpoint-2: it holds only weights"):
+        rlft.rlhf(**auto | dict(save_only_model=True))
+    assert contents(run) == before
+
+
+def test_an_export_never_overwrites_a_runs_records(run):
+    before = contents(run)
+    with pytest.raises(UserError, match="holds a run"):
+        exported(run / "checkpoint-1", run, exist_ok=True)
+    assert contents(run) == before
+
+
+def test_a_damaged_record_of_held_out_rows_starts_no_run(run, tmp_path):
+    record, job = run / "last" / "held_out.json", options(str(run / "last"), tmp_path / "next")
+    record.write_text(json.dumps(json.loads(record.read_text()) | {"held_out": ""}))
+    with pytest.raises(UserError, match=r"held_out\.json is damaged"):
+        rlft.rlhf(**job)
+    record.unlink()
+    assert rlft.rlhf(**job).checkpoint.exists()
 
 
 def test_damaged_weights_are_detected_without_resuming(run):
-    check_weights(run / "last")
+    check_files(run / "last")
     shutil.copy(run / "checkpoint-1" / "model.safetensors", run / "checkpoint-2")
     with pytest.raises(UserError, match=r"model\.safetensors is damaged"):
-        check_weights(run / "checkpoint-2")
+        check_files(run / "checkpoint-2")
 
 
 def test_every_file_has_the_mode_of_the_umask(run):

@@ -26,7 +26,7 @@ from rlft.pipelines import infer
 from tests.saving.shipped import rewrite, ship, stored
 from tests.saving.trips import assert_same, brief, exported, load, logits, save_peft, teach, train
 from tests.tiny import make_model, save_model
-from tests.trainer.runs import read_log
+from tests.trainer.runs import read_log, save_adapter
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 CPU = torch.device("cpu")
@@ -112,10 +112,28 @@ def test_an_adapter_knows_its_base(tmp_path):
 
     shutil.copy(tmp_path / "merged" / "model.safetensors", base)
     assert_refused_in_every_role("trained on other weights", base, checkpoint, tmp_path / "roles")
-    with pytest.raises(UserError, match="trained on other weights"):
+    with pytest.raises(UserError, match="trained with other weights"):
         train(base, tmp_path, resume_from_checkpoint="auto", max_steps=2)
     (checkpoint / BASE_RECORD).unlink()
     assert_same(logits(load(exported(checkpoint, tmp_path / "twice"))), logits(load(base, adapter=checkpoint)))
+
+
+@pytest.mark.parametrize("flag", ["adapters", "ref_model", "ref_adapters", "teacher_model", "teacher_adapters"])
+def test_a_resume_needs_the_weights_of_every_model_and_adapter(model_dir, tmp_path, flag):
+    given, is_adapter = tmp_path / "given", flag.endswith("adapters")
+    save_adapter(model_dir, given) if is_adapter else shutil.copytree(model_dir, given)
+    job = brief(model_dir, tmp_path, beta=0.1, resume_from_checkpoint="auto", **{flag: str(given)})
+    job |= dict(teacher_model=model_dir) if flag == "teacher_adapters" else {}
+    rlft.rlhf(**job)
+    job[flag] = str(moved := given.rename(tmp_path / "moved"))
+    manifest = rlft.rlhf(**job | dict(max_steps=2)).checkpoint / "checkpoint.json"
+
+    [file] = moved.glob("*.safetensors")
+    save_file({name: tensor * 1.01 for name, tensor in load_file(file).items()}, file)
+    with pytest.raises(UserError, match=f"trained with other weights than {moved} now holds"):
+        rlft.rlhf(**job | dict(max_steps=3))
+    manifest.write_text(json.dumps({k: v for k, v in json.loads(manifest.read_text()).items() if k != "sources"}))
+    assert rlft.rlhf(**job | dict(max_steps=3)).checkpoint.name == "checkpoint-3"
 
 
 def test_a_fingerprint_sees_a_change_to_any_tensor_but_not_a_wider_dtype():
@@ -164,13 +182,17 @@ def test_an_adapter_with_a_tensor_that_fits_no_layer_is_refused(model_dir, tmp_p
         loading.load_model(ModelArguments(model=model_dir, adapters=(str(tmp_path),)), CPU)
 
 
-def test_what_could_not_be_saved_whole_is_refused_before_training(tmp_path):
+def test_what_could_not_be_saved_whole_is_refused_before_training(tmp_path, capsys):
     base, _ = ship(tmp_path, "fp8")
     with pytest.raises(UserError, match="Leave out --quant_method"):
         train(base, tmp_path / "twice", quant_method="bnb")
     rewrite(base, stored(base) | {"mtp.fc.weight_packed": torch.ones(4, 4, dtype=torch.int32)})
     with pytest.raises(UserError, match=r"mtp\.fc\.weight_packed is quantised"):
         train(base, tmp_path / "packed", tuner_type="full")
+    rlft.rlhf(**brief(base, tmp_path / "lora"))
+    assert "cannot be exported: mtp.fc.weight_packed" in capsys.readouterr().err.partition("step 1/1")[0]
+    with pytest.raises(UserError, match=r"cannot be exported: mtp\.fc\.weight_packed"):
+        exported(tmp_path / "lora" / "run", tmp_path / "export")
     rewrite(base, stored(base), quantization_config={"quant_method": "novelty"})
     with pytest.raises(UserError, match="Cannot read how"):
         train(base, tmp_path / "unknown")

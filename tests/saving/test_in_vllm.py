@@ -4,13 +4,16 @@ import json
 import os
 import subprocess
 import sys
+from contextlib import closing
 
+import httpx
 import pytest
 import torch
 
 from rlft.engines.vllm.settings import CPU_CACHE_BYTES
 from tests.saving.shipped import ship
 from tests.saving.trips import TOKENS, exported, load, logits, train
+from tests.servers.helpers import Deployment
 from tests.tiny import END, TEMPLATE, make_tokenizer
 
 pytestmark = pytest.mark.vllm
@@ -76,3 +79,13 @@ def test_vllm_serves_what_was_trained(tmp_path, name, form):
         assert (make_tokenizer().decode(prompt), reason) == ("<s>system: Be brief.<end>user: Q<end>assistant: ", "stop")
     assert 5 * gap(logprobs, trained) < gap(logprobs, logits(load(plain)))
     assert gap(logprobs, trained) < 0.05
+
+
+def test_deploy_merges_a_qlora_adapter_into_the_weights_that_it_was_trained_on(tmp_path):
+    base, _ = ship(tmp_path, "llama")
+    checkpoint, trained = train(base, tmp_path, quant_method="bnb", learning_rate=0.5)
+    with closing(Deployment(tmp_path / "log", "--adapters", checkpoint)) as server:
+        request = {"model": base.name, "prompt": TOKENS[0].tolist(), "max_tokens": 1, "echo": True, "logprobs": 0}
+        reply = httpx.post(f"{server.wait().url}/v1/completions", json=request, trust_env=False, timeout=120)
+    logprobs = torch.tensor(reply.json()["choices"][0]["logprobs"]["token_logprobs"][1:-1])
+    assert gap(logprobs, trained) < 1e-3 < 1e-2 < gap(logprobs, logits(load(base, adapter=checkpoint)))

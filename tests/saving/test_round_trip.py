@@ -7,7 +7,7 @@ import pytest
 import torch
 from peft import LoraConfig
 from safetensors.torch import load_file
-from transformers import AutoTokenizer, GenerationConfig
+from transformers import AutoTokenizer, BitsAndBytesConfig, GenerationConfig
 
 from tests.saving.shipped import SHIPPED, ship, stored
 from tests.saving.trips import assert_same, exported, load, logits, save_peft, teach, train
@@ -73,6 +73,9 @@ def assert_keeps_the_rest(folder, base, parts_head):
 def test_a_qlora_export_merges_into_the_weights_that_were_trained_on(tmp_path, bits, rounding):
     base, _ = ship(tmp_path, "llama")
     checkpoint, trained = train(base, tmp_path, quant_method="bnb", quant_bits=bits)
+    nf4 = dict(bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True)
+    quantised = dict(quantization_config=BitsAndBytesConfig(**{f"load_in_{bits}bit": True}, **nf4), device_map="cpu")
+    assert_same(logits(load(base, adapter=checkpoint, **quantised)), trained)
     assert_same(logits(load(exported(checkpoint, tmp_path / "export"))), trained, atol=rounding)
     unquantised = exported(checkpoint, tmp_path / "other", quant_method="none")
     assert_same(logits(load(unquantised)), logits(load(base, adapter=checkpoint)))

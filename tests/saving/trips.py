@@ -23,11 +23,11 @@ def logits(model):
     return model(input_ids=TOKENS.to(model.device), use_cache=False).logits[0].float().cpu()
 
 
-def load(folder, like=None, adapter=None):
+def load(folder, like=None, adapter=None, **more):
     """With plain transformers and peft, as the class that `like` was published as."""
     [name] = json.loads(Path(like or folder, "config.json").read_text())["architectures"]
     settings = dict(dtype=torch.float32, output_loading_info=True, use_kernels=False)  # which would come from the hub
-    model, report = getattr(transformers, name).from_pretrained(folder, **settings)
+    model, report = getattr(transformers, name).from_pretrained(folder, **settings, **more)
     assert not report["missing_keys"]
     for module in model.modules():  # or bitsandbytes computes in bfloat16 on some CPUs
         vars(module).update(support_avx512bf16_for_cpu=False)

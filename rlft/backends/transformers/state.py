@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from rlft.backends.transformers.reference import Reference
 from rlft.model.lora import breaks_tie, causal_lm
+from rlft.model.origin import origin_of
 from rlft.model.sharding import local, sharded_like
 from rlft.model.tensor_files import Named, TensorReader, model_tensors, write_model
 from rlft.model.weights import adapter_weights, linear_adapter_rank, policy_weights, whole
@@ -41,6 +42,11 @@ class ModelState:
     tokenizer: Any
     optimizer: Restorable
     reference: Reference | None = None
+    teacher: nn.Module | None = None
+
+    def sources(self) -> list[tuple[str, str]]:
+        models = self.model, self.reference and self.reference.model, self.teacher
+        return [source for model in models if model is not None for source in origin_of(model).sources]
 
     def counters(self) -> dict[str, Any]:
         return self.optimizer.state()
