@@ -10,7 +10,7 @@ import sysconfig
 import traceback
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from functools import partial
+from functools import cache, partial
 from importlib.abc import Loader, MetaPathFinder
 from importlib.machinery import ModuleSpec, SourceFileLoader
 from pathlib import Path
@@ -153,27 +153,18 @@ class _SwiftFinder(MetaPathFinder, Loader):
     def exec_module(self, module: ModuleType) -> None:
         vars(module).update(
             register_dataset=_register_dataset,
-            get_logger=lambda *args, **kwargs: _PluginLogger(logging.getLogger("rlft.plugin")),
+            get_logger=_get_logger,
             __all__=[*_SWIFT_NAMES, "register_dataset", "get_logger"],
             __getattr__=partial(_swift_name, module.__name__),
         )
 
 
-class _PluginLogger(logging.LoggerAdapter):
-    def __init__(self, logger: logging.Logger) -> None:
-        super().__init__(logger)
-        self._said: set[str] = set()
-
-    def _once(self, level: int, message: str) -> None:
-        if message not in self._said:
-            self._said.add(message)
-            self.log(level, message)
-
-    def info_once(self, message: str, **kwargs: Any) -> None:
-        self._once(logging.INFO, message)
-
-    def warning_once(self, message: str, **kwargs: Any) -> None:
-        self._once(logging.WARNING, message)
+def _get_logger(*args: Any, **kwargs: Any) -> Any:
+    logger: Any = logging.LoggerAdapter(logging.getLogger("rlft.plugin"))
+    once = cache(logger.log)
+    logger.info_once = lambda message, **_: once(logging.INFO, message)
+    logger.warning_once = lambda message, **_: once(logging.WARNING, message)
+    return logger
 
 
 class _Description:

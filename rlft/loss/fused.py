@@ -133,7 +133,7 @@ def _totals(terms: Tensor, metrics: dict[str, Tensor]) -> tuple[Tensor, dict[str
     return terms.sum(), dict(zip(metrics, sums, strict=True))
 
 
-class _Evaluation:
+class _LossOverSpans:
     """Runs a loss over consecutive spans, and keeps its gradients with respect to their scores."""
 
     def __init__(self, loss: TokenLoss) -> None:
@@ -159,7 +159,7 @@ class _Evaluation:
 
 
 def _single_pass(
-    hidden: Tensor, targets: Tensor, gradients: Gradients, evaluation: _Evaluation
+    hidden: Tensor, targets: Tensor, gradients: Gradients, evaluation: _LossOverSpans
 ) -> tuple[Scores, Tensor]:
     """Form each chunk's gradients while its logits are at hand. Returns the scores and the factors of their slopes.
 
@@ -195,7 +195,7 @@ class _FusedLoss(torch.autograd.Function):
         softmax: TorchSoftmax,
         loss: TokenLoss,
     ) -> tuple[Tensor, Tensor, Tensor, dict[str, Tensor]]:
-        evaluation = _Evaluation(loss)
+        evaluation = _LossOverSpans(loss)
         ctx.softmax, ctx.ready = softmax, None
         # The entropy's gradient is no multiple of the log-prob's, and fp16 must wait for the loss scale.
         if loss.reads_entropy or hidden.dtype == torch.float16 or not (len(hidden) and any(ctx.needs_input_grad)):

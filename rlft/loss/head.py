@@ -73,16 +73,18 @@ class TorchSoftmax:
         """Multiply each row by its own factor, or all by a scalar one. `out` may be `matrix`."""
         return torch.mul(matrix, factor.reshape(-1, 1), out=out)
 
+    def logits(self, products: Tensor) -> tuple[Tensor, Tensor | None]:
+        """Turn `hidden @ weight.T + bias` into logits over the temperature, in place. Also gives the cap's slope."""
+        head = self.head
+        if head.softcap is None:
+            return products.mul_(head.scale / self.temperature), None
+        cap_slope = 1 - products.mul_(head.scale / head.softcap).tanh_().square()
+        return products.mul_(head.softcap / self.temperature), cap_slope
+
     def _softmax(self, hidden: Tensor, targets: Tensor) -> tuple[Scores, Tensor, Tensor, Tensor | None]:
         """The scores, then [n, V] each: probabilities with the target's zeroed, log-probs, the soft cap's slope."""
         head, column = self.head, targets[:, None]
-        logits = torch.nn.functional.linear(hidden, head.weight, head.bias)
-        cap_slope = None
-        if head.softcap is None:
-            logits *= head.scale / self.temperature
-        else:
-            cap_slope = 1 - logits.mul_(head.scale / head.softcap).tanh_().square()
-            logits *= head.softcap / self.temperature
+        logits, cap_slope = self.logits(torch.nn.functional.linear(hidden, head.weight, head.bias))
         # A bias of -inf rules a token out, and must not give 0 * inf in the entropy.
         all_logprobs = torch.log_softmax(logits.clamp_(min=-1e30), 1)
         probs = torch.exp(all_logprobs, out=logits)

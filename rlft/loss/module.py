@@ -77,23 +77,23 @@ class FusedGRPOLoss(torch.nn.Module):
         """
         if self.options.kl_in_loss and ref_per_token_logps is None:
             raise UserError(f"beta is {self.options.beta}, which needs ref_per_token_logps. Give them, or set beta=0.")
-        layout = _Layout(hidden, targets, mask, lengths)
-        if advantages.shape != (len(layout.lengths),):
-            raise UserError(f"advantages has shape {list(advantages.shape)}, but must be [{len(layout.lengths)}].")
+        packer = _Packer(hidden, targets, mask, lengths)
+        if advantages.shape != (len(packer.lengths),):
+            raise UserError(f"advantages has shape {list(advantages.shape)}, but must be [{len(packer.lengths)}].")
         inputs = LossInputs(
-            targets=layout.pack(targets),
-            lengths=layout.lengths,
+            targets=packer.pack(targets),
+            lengths=packer.lengths,
             advantages=advantages,
-            row_weights=self._row_weights(layout.lengths, num_items_in_batch, hidden.device),
-            old_logprobs=layout.pack_optional("old_per_token_logps", old_per_token_logps),
-            ref_logprobs=layout.pack_optional("ref_per_token_logps", ref_per_token_logps),
-            rollout_logprobs=layout.pack_optional("sampling_per_token_logps", sampling_per_token_logps),
-            rollout_ratio=None if vllm_is_ratio is None else self._token_ratios(vllm_is_ratio, layout),
+            row_weights=self._row_weights(packer.lengths, num_items_in_batch, hidden.device),
+            old_logprobs=packer.pack_optional("old_per_token_logps", old_per_token_logps),
+            ref_logprobs=packer.pack_optional("ref_per_token_logps", ref_per_token_logps),
+            rollout_logprobs=packer.pack_optional("sampling_per_token_logps", sampling_per_token_logps),
+            rollout_ratio=None if vllm_is_ratio is None else self._token_ratios(vllm_is_ratio, packer),
         )
-        hidden, head = layout.pack(hidden), Head(weight, bias, self.logit_scale, self.softcap)
+        hidden, head = packer.pack(hidden), Head(weight, bias, self.logit_scale, self.softcap)
         output = policy_loss(hidden, head, self._with_entropy(inputs, hidden, head), self.options, self.temperature)
         metrics = {name: total / max(len(hidden), 1) for name, total in output.metrics.items()}
-        return LossOutput(output.loss, layout.unpack(output.logprobs), layout.unpack(output.entropy), metrics)
+        return LossOutput(output.loss, packer.unpack(output.logprobs), packer.unpack(output.entropy), metrics)
 
     def _row_weights(self, lengths: list[int], step_tokens: int | Tensor | None, device: torch.device) -> Tensor:
         if self.objective.normalizer != "step_tokens":
@@ -108,14 +108,14 @@ class FusedGRPOLoss(torch.nn.Module):
             distributed.all_reduce(count)
         return (ranks / count.clamp(min=ranks)).expand(len(lengths))  # the caller's DDP then averages the ranks
 
-    def _token_ratios(self, ratios: Tensor, layout: "_Layout") -> Tensor:
-        rows = len(layout.lengths)
-        if ratios.shape == layout.shape or ratios.shape not in ((rows,), (rows, 1)):
-            return layout.pack(layout.checked("vllm_is_ratio", ratios)).detach()
-        ratios, counts = ratios.detach().flatten().float(), on_device(layout.lengths, torch.long, ratios.device)
+    def _token_ratios(self, ratios: Tensor, packer: "_Packer") -> Tensor:
+        rows = len(packer.lengths)
+        if ratios.shape == packer.shape or ratios.shape not in ((rows,), (rows, 1)):
+            return packer.pack(packer.checked("vllm_is_ratio", ratios)).detach()
+        ratios, counts = ratios.detach().flatten().float(), on_device(packer.lengths, torch.long, ratios.device)
         if self.objective.applies_rollout_ratio:  # it multiplies a row's ratios together, and this one counts once
             ratios = ratios ** (1 / counts)
-        return ratios.repeat_interleave(counts, output_size=sum(layout.lengths))
+        return ratios.repeat_interleave(counts, output_size=sum(packer.lengths))
 
     def _with_entropy(self, inputs: LossInputs, hidden: Tensor, head: Head) -> LossInputs:
         mask, kept = None, len(hidden)
@@ -126,7 +126,7 @@ class FusedGRPOLoss(torch.nn.Module):
         return replace(inputs, entropy_mask=mask, entropy_weight=self.options.entropy_coef / max(kept, 1))
 
 
-class _Layout:
+class _Packer:
     """Takes the tokens that count out of the caller's tensors, and puts results back in their places."""
 
     def __init__(self, hidden: Tensor, targets: Tensor, mask: Tensor | None, lengths: list[int] | None) -> None:

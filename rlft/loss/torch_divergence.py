@@ -23,7 +23,8 @@ class TorchDivergence:
 
         `scores` [n, 3] gets each token's divergence, and the student's log-prob and entropy.
         """
-        (log_p, slope), (log_v, _) = _log_softmax(own, self.student), _log_softmax(other, self.teacher)
+        logits, slope = self.student.logits(own)
+        log_p, log_v = logits.log_softmax(1), self.teacher.logits(other)[0].log_softmax(1)
         p, v, beta = log_p.exp(), log_v.exp(), self.beta
         scores[:, 1], scores[:, 2] = log_p.gather(1, targets[:, None])[:, 0], -vecdot(p, log_p)
         if beta == 0:
@@ -35,15 +36,4 @@ class TorchDivergence:
             mean_pull = vecdot(p, pull)
             scores[:, 0] = mean_pull if beta == 1 else mean_pull + beta * vecdot(v, log_v.sub_(log_m))
             gradient = pull.sub_(mean_pull[:, None]).mul_(p)
-        return gradient.mul_(slope * self.gain) if learns else None
-
-
-def _log_softmax(products: Tensor, softmax: TorchSoftmax) -> tuple[Tensor, Tensor | float]:
-    """Log-probs, and the soft cap's slope. `products` is overwritten."""
-    head, slope = softmax.head, 1.0
-    if head.softcap is None:
-        products *= head.scale / softmax.temperature
-    else:
-        slope = 1 - products.mul_(head.scale / head.softcap).tanh_().square()  # type: ignore[assignment]
-        products *= head.softcap / softmax.temperature
-    return torch.log_softmax(products, 1), slope
+        return gradient.mul_(self.gain if slope is None else slope * self.gain) if learns else None

@@ -49,7 +49,7 @@ class Judge(ORM):
     def __init__(self, args: Any) -> None:
         super().__init__(args)
         self._system = f"{args.judge_prompt or _RUBRIC}\n\n{_INSTRUCTIONS}"
-        self._server = _Server(args)
+        self._server = _Client(args)
         self._sampling = {"temperature": 0}
         self._refusal = ""  # the first; warnings are counted by their text
         self._model = args.judge_model or self._first_model()
@@ -119,7 +119,7 @@ def _text_of(reply: Any) -> str:
         raise _Refused("got a reply that is no chat completion. Check --judge_base_url") from None
 
 
-class _Server:
+class _Client:
     """Sends requests, and sends them again while the server is busy or away."""
 
     def __init__(self, args: Any) -> None:

@@ -28,7 +28,7 @@ from rlft.rewards.calling import PROVIDED, Batch, Caller, Graded, Signature, con
 from rlft.rewards.judge import Judge
 from rlft.rewards.orm import orms
 from rlft.rewards.shown import TAIL_TOKENS, default_system, opening
-from rlft.runtime.workers import Failed, InProcess, Stuck, Worker, in_background
+from rlft.runtime.workers import Failed, InProcess, Stuck, Worker, WorkerPool, in_background, in_parallel
 
 logger = logging.getLogger(__name__)
 
@@ -51,8 +51,8 @@ class _Reward:
         shares_state = self.signature.swift_style and getattr(options, "multi_turn_scheduler", None)
         workers = (0 if shares_state else 1) if options.reward_workers is None else options.reward_workers
         if target is Judge or (by_name and not is_ours and workers):
-            count = 1 if is_ours else workers
-            self._runners = [Worker(Caller.named, name, self.signature, options) for _ in range(count)]
+            count = 1 if is_ours else workers  # each keeps its place in the batch, so that a run can be repeated
+            self._runners = WorkerPool(count, Caller.named, name, self.signature, options).at_least(count)
         else:
             self.needs_main_thread = not (by_name and is_ours) and not self.signature.is_async
             with self._starting():
@@ -90,8 +90,7 @@ class _Reward:
         if len(self._runners) == 1:
             return [(batch, self._call(self._runners[0], batch))]
         parts = _split(batch, len(self._runners))
-        futures = [in_background(self._call, *job) for job in zip(self._runners, parts, strict=False)]
-        return [(part, future.result()) for part, future in zip(parts, futures, strict=True)]
+        return list(zip(parts, in_parallel(self._call, self._runners, parts), strict=True))
 
     def _call(self, runner: Worker | InProcess, batch: Batch) -> Graded:
         try:

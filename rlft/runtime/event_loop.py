@@ -6,11 +6,7 @@ from collections.abc import Awaitable, Callable, Iterable
 from concurrent.futures import Future, wait
 from typing import Any
 
-from rlft.runtime.workers import in_background
-
-
-class TimedOut(Exception):
-    """Not a TimeoutError, which the user's code may raise itself."""
+from rlft.runtime.workers import in_background, result_within
 
 
 class EventLoop:
@@ -27,14 +23,9 @@ class EventLoop:
         return futures
 
     def call(self, function: Callable[[], Any], seconds: float) -> Any:
-        """Call a user's function or coroutine. A late coroutine is cancelled. A thread can only be left behind."""
-        future = in_background(function)
-        if wait([future], seconds).done and inspect.isawaitable(result := future.result()):
-            wait([future := self._submit(result)], seconds)
-        if not future.done():
-            future.cancel()
-            raise TimedOut
-        return future.result()
+        """Call a user's function or coroutine. Raises `Stuck` if it takes longer."""
+        result = result_within(in_background(function), seconds)
+        return result_within(self._submit(result), seconds) if inspect.isawaitable(result) else result
 
     def close(self, seconds: float = 0) -> None:
         """Cancel what still runs, and give it this long to clean up."""

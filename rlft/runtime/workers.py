@@ -4,15 +4,17 @@ import faulthandler
 import fcntl
 import math
 import os
+import queue
 import signal
 import subprocess
 import sys
 import threading
 import time
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, wait
 from contextlib import contextmanager, suppress
+from functools import partial
 from multiprocessing.connection import Connection, Pipe
 from typing import Any
 
@@ -21,6 +23,7 @@ from rlft.plugins import describe, swift_stand_in
 
 START_SECONDS = 600  # a reward may load a model of its own
 _GRACE_SECONDS = 30
+_QUEUE_SECONDS = 0.25  # that a call waits for a free process before it starts another
 
 
 class Failed(Exception):
@@ -33,6 +36,10 @@ class Failed(Exception):
 
 class Stuck(Failed):
     """A call passed its time limit."""
+
+
+class NotStarted(Failed):
+    """What was to be called could not be built."""
 
 
 def _stuck(seconds: float) -> Stuck:
@@ -56,6 +63,19 @@ def in_background(function: Callable, *args: Any) -> Future:
 
     threading.Thread(target=run, daemon=True).start()
     return future
+
+
+def in_parallel(function: Callable, *columns: Iterable) -> list:
+    """Like `map`, with a thread for each call."""
+    return [future.result() for future in [in_background(function, *args) for args in zip(*columns, strict=False)]]
+
+
+def result_within(future: Future, seconds: float) -> Any:
+    """A late coroutine is cancelled. A thread can only be left behind."""
+    if not wait([future], seconds).done:
+        future.cancel()
+        raise _stuck(seconds)
+    return future.result()
 
 
 def _attempt(function: Callable, *args: Any) -> Any:
@@ -96,15 +116,15 @@ class Worker:
 
     def wait_until_ready(self) -> None:
         if self._closed:
-            raise Failed("was closed")
+            raise NotStarted("was closed")
         if not self._kill.alive:
             self._start()
         if not self._ready:
             try:
                 self._receive(START_SECONDS)
-            except Failed:
+            except Failed as failure:
                 self._kill()
-                raise
+                raise NotStarted(failure.problem) from None
             self._ready = True
 
     def call(self, payload: Any, seconds: float) -> Any:
@@ -138,6 +158,40 @@ class Worker:
         self._kill()
 
 
+class WorkerPool:
+    """Up to `size` equal workers, each started when it is first needed."""
+
+    def __init__(self, size: int, build: Callable, *args: Any, **options: Any) -> None:
+        self._size, self._new_worker = size, partial(Worker, build, *args, **options)
+        self._workers: list[Worker] = []
+        self._idle: queue.SimpleQueue[Worker] = queue.SimpleQueue()
+        self._growing = threading.Lock()
+
+    def at_least(self, count: int) -> list[Worker]:
+        """All workers, once this many are started or the pool is full."""
+        with self._growing:
+            while len(self._workers) < min(count, self._size):
+                self._workers.append(self._new_worker())
+                self._idle.put(self._workers[-1])
+            return list(self._workers)
+
+    def call(self, payload: Any, seconds: float) -> Any:
+        """On any free worker. Quick calls never need a second one."""
+        try:
+            worker = self._idle.get(timeout=_QUEUE_SECONDS)
+        except queue.Empty:
+            self.at_least(len(self._workers) + 1)
+            worker = self._idle.get()
+        try:
+            return worker.call(payload, seconds)
+        finally:
+            self._idle.put(worker)
+
+    def close(self) -> None:
+        while self._workers:
+            self._workers.pop().close()
+
+
 def _kill_group(process: subprocess.Popen, watchdog: int, owner: int) -> None:
     if os.getpid() == owner:  # a fork inherits the finalizer
         with suppress(ProcessLookupError):
@@ -160,18 +214,17 @@ def serve(channel: int, watchdog: int) -> None:
     connection = Connection(channel)
     with swift_stand_in(), suppress(EOFError, ConnectionError):
         build, args = connection.recv()
-        try:
-            function = _attempt(build, *args)
-        except Failed as failure:
-            connection.send(failure)
-            return
-        connection.send(None)
-        while True:
-            payload = connection.recv()
-            try:
-                connection.send(_attempt(function, payload))
-            except Failed as failure:
-                connection.send(failure)
+        function = _outcome(build, *args)
+        connection.send(function if isinstance(function, Failed) else None)
+        while not isinstance(function, Failed):
+            connection.send(_outcome(function, connection.recv()))
+
+
+def _outcome(function: Callable, *args: Any) -> Any:
+    try:
+        return _attempt(function, *args)
+    except Failed as failure:
+        return failure
 
 
 class InProcess:
@@ -190,11 +243,7 @@ class InProcess:
         with _last_resort(seconds + _GRACE_SECONDS):
             if threading.current_thread() is threading.main_thread():
                 return _interruptible(lambda: _attempt(self._function, payload), seconds)
-            # A thread cannot be stopped, only left behind. The error that follows ends the run.
-            future = in_background(_attempt, self._function, payload)
-            if not wait([future], seconds).done:
-                raise _stuck(seconds)
-            return future.result()
+            return result_within(in_background(_attempt, self._function, payload), seconds)
 
     def close(self) -> None:
         self._function.close()

@@ -1,9 +1,10 @@
 """An episode of several turns while it grows, as messages and as token ids."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from copy import deepcopy
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -72,6 +73,10 @@ class Conversation:
         self.messages.append({"role": "assistant", "content": before + self.text})
         self._replied = len(self.messages)
 
+    def reply_parser(self, tools: Any) -> Callable[[], tuple[Message, list[dict]] | None]:
+        """`Seams.parse` for the reply that is now the last."""
+        return partial(self.seams.parse, self.completion.token_ids, self.token_ids[: self.spans[-1].start], tools)
+
     def edit_reply(self, token_ids: list[int], loss_mask: list[bool]) -> None:
         """Keep some of the last reply's leading ids, and add others that are only read."""
         sampled, start = self.completion, self.spans[-1].start
@@ -123,10 +128,8 @@ class Conversation:
         is_closed = self.token_ids[end - 1] in self.seams.stop_token_ids
         episode.transcript = self.seams.decode(self.token_ids[start : end - is_closed])
         episode.finish_reason = "length" if self.overflowed else self.completion.finish_reason
-        episode.sampled_tokens, episode.metrics = (
-            sum(map(len, episode.reply_ids)),
-            self.metrics | {"num_turns": self.turn},
-        )
+        episode.sampled_tokens = sum(map(len, episode.reply_ids))
+        episode.metrics = self.metrics | {"num_turns": self.turn}
         episode.scheduled_ids, episode.infos = self.scheduled_ids, _plain(self.infos) | {"num_turns": self.turn}
 
     def _read(self, token_ids: Sequence[int]) -> None:

@@ -1,7 +1,6 @@
 """A request and a reply, in the shapes that ms-swift's schedulers and environments read."""
 
 import json
-from contextlib import suppress
 from copy import deepcopy
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -58,25 +57,15 @@ def choice_of(conversation: Conversation, opening: str) -> SimpleNamespace:
 class _Reply:
     def __init__(self, conversation: Conversation, opening: str) -> None:
         self.role, self.content, self.reasoning_content = "assistant", opening + conversation.text, None
-        self._tokenizer, self._tools = conversation.seams.tokenizer, conversation.variables.get("tools")
-        self._context, self._ids = (
-            conversation.token_ids[: conversation.spans[-1].start],
-            conversation.completion.token_ids,
-        )
+        self._parse = conversation.reply_parser(conversation.variables.get("tools"))
 
     @cached_property
     def tool_calls(self) -> list[SimpleNamespace] | None:
         """None also for a malformed call, and for a model whose calls have no known form."""
-        from trl.chat_template_utils import add_response_schema
-
-        with suppress(ValueError, TypeError, KeyError, AttributeError, RecursionError):
-            if getattr(self._tokenizer, "response_template", None) is None:
-                add_response_schema(self._tokenizer)
-            reply = self._tokenizer.parse_response(self._ids, prefix=self._context, tools=self._tools)
-            return [_tool_call(call.get("function", call)) for call in reply["tool_calls"]] or None
-        return None
+        _, calls = self._parse() or ({}, [])
+        return list(map(_tool_call, calls)) or None
 
 
 def _tool_call(call: dict[str, Any]) -> SimpleNamespace:
-    function = SimpleNamespace(name=call["name"], arguments=json.dumps(call.get("arguments") or {}, ensure_ascii=False))
+    function = SimpleNamespace(name=call["name"], arguments=json.dumps(call["arguments"], ensure_ascii=False))
     return SimpleNamespace(function=function, type="function", id=f"toolcall-{uuid4().hex}")

@@ -13,8 +13,8 @@ from rlft.data.layouts import Message
 from rlft.errors import UserError
 from rlft.plugins import describe, find_named, swift_stand_in
 from rlft.rewards.shown import opening
-from rlft.runtime.event_loop import EventLoop, TimedOut
-from rlft.runtime.workers import Failed
+from rlft.runtime.event_loop import EventLoop
+from rlft.runtime.workers import Failed, Stuck
 from rlft.turns.conversation import Conversation
 from rlft.turns.protocol import FIXED_FIELDS, RolloutInferRequest, choice_of, request_of
 
@@ -137,7 +137,7 @@ class Scheduled:
     def _call(self, hook: str, *arguments: Any) -> Any:
         try:
             return self._loop.call(partial(getattr(self._scheduler, hook), *arguments), self._seconds)
-        except TimedOut:
+        except Stuck:
             raise Failed(f"did not finish {hook} within --scheduler_timeout {self._seconds:g}") from None
 
 

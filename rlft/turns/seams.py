@@ -2,6 +2,8 @@
 
 import re
 from collections.abc import Sequence
+from contextlib import suppress
+from functools import cached_property
 from typing import Any
 
 from rlft.data.layouts import BadRow, Chat, Message
@@ -38,6 +40,25 @@ class Seams:
         if stop and closed:  # it was encoded too, since the text after a special token can be split differently
             return token_ids[next(i for i, token in enumerate(token_ids) if token in self.stop_token_ids) + 1 :]
         return token_ids
+
+    @cached_property
+    def reads_calls(self) -> bool:
+        """Whether the form of this model's tool calls is known, to its tokenizer or to TRL."""
+        from trl.chat_template_utils import add_response_schema
+
+        with suppress(ValueError):
+            return bool(getattr(self.tokenizer, "response_template", None) or add_response_schema(self.tokenizer))
+        return False
+
+    def parse(self, token_ids: list[int], context: list[int], tools: Any) -> tuple[Message, list[dict]] | None:
+        """A reply as a message, and the name and arguments of each of its calls. None if it cannot be read."""
+        with suppress(ValueError, TypeError, KeyError, AttributeError, RecursionError):
+            if self.reads_calls:
+                reply = self.tokenizer.parse_response(token_ids, prefix=context, tools=tools)
+                calls = [call.get("function", call) for call in reply.get("tool_calls") or ()]
+                if all(isinstance(call["name"], str) for call in calls):
+                    return reply, [{"name": call["name"], "arguments": call.get("arguments") or {}} for call in calls]
+        return None
 
     def _as_text(self, message: Message) -> Message:
         """A special token in an observation is cut in two, so that it cannot end the message or forge another."""

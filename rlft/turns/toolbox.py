@@ -2,9 +2,7 @@
 
 import inspect
 import json
-import queue
 import re
-import threading
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
@@ -15,8 +13,8 @@ from rlft.arguments.turns import TurnArguments
 from rlft.data.layouts import BadRow, Message
 from rlft.errors import RunError, UserError
 from rlft.plugins import find_named, load_plugins
-from rlft.runtime.event_loop import EventLoop, TimedOut
-from rlft.runtime.workers import Failed, Stuck, Worker, in_background
+from rlft.runtime.event_loop import EventLoop
+from rlft.runtime.workers import Failed, NotStarted, Stuck, WorkerPool, in_parallel
 from rlft.turns.conversation import Conversation
 from rlft.turns.seams import Seams
 
@@ -24,7 +22,7 @@ from rlft.turns.seams import Seams
 tools: dict[str, Callable] = {}
 
 MAX_CALLS = 32  # in one reply
-_QUEUE_SECONDS = 0.25  # that a call waits for a free process before it starts another
+_MALFORMED = {"name": "", "arguments": {}}
 
 
 def find_tools(entries: Sequence[str | Callable]) -> dict[str, Callable]:
@@ -64,7 +62,12 @@ class Toolbox:
         self._check_template()
         named = [entry for entry in args.tools if isinstance(entry, str) and args.tool_workers]
         self._isolated = {name for name, tool in find_tools(named).items() if not inspect.iscoroutinefunction(tool)}
-        self._pool = _Pool(args.tool_workers, named, plugins) if self._isolated else None
+        self._pool = WorkerPool(args.tool_workers, _load, named, plugins)
+        try:
+            for worker in self._pool.at_least(bool(self._isolated)):
+                worker.wait_until_ready()
+        except NotStarted as failure:
+            raise UserError(f"The tools' process cannot start: it {failure.problem}.") from None
         self._loop = EventLoop()
 
     def start(self, conversation: Conversation) -> None:
@@ -78,8 +81,7 @@ class Toolbox:
             conversation.messages[-1] = reply
         if not calls or is_last:
             return False
-        answers = [in_background(self._answer, call, place) for place, call in enumerate(calls)]
-        results = [answer.result() for answer in answers]
+        results = in_parallel(self._answer, calls, range(len(calls)))
         conversation.infos["tool_calls"] += len(results)
         conversation.infos["tool_failures"] += sum(failed for _, failed in results)
         pairs = zip(calls, results, strict=True)
@@ -94,18 +96,12 @@ class Toolbox:
 
     def close(self) -> None:
         self._loop.close()
-        if self._pool:
-            self._pool.close()
+        self._pool.close()
 
     def _parse(self, conversation: Conversation) -> tuple[Message, list[dict]]:
         """A reply that the parser refuses is a call without a name, so that the model hears of its mistake."""
-        context, text = conversation.token_ids[: conversation.spans[-1].start], conversation.completion.token_ids
-        try:
-            reply = self._seams.tokenizer.parse_response(text, prefix=context, tools=self._schemas)
-            calls = [call.get("function", call) for call in reply.get("tool_calls") or ()][: MAX_CALLS + 1]
-            calls = [{"name": _plain_name(call["name"]), "arguments": call.get("arguments") or {}} for call in calls]
-        except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
-            reply, calls = {"content": conversation.text}, [{"name": "", "arguments": {}}]
+        reply, calls = conversation.reply_parser(self._schemas)() or ({"content": conversation.text}, [_MALFORMED])
+        calls = [call | {"name": _plain_name(call["name"])} for call in calls[: MAX_CALLS + 1]]
         written = [{"type": "function", "function": call} for call in calls]
         return reply | {"role": "assistant", "content": reply.get("content") or "", "tool_calls": written}, calls
 
@@ -119,10 +115,12 @@ class Toolbox:
         if place >= MAX_CALLS:
             return f"Error: only the first {MAX_CALLS} calls of a reply are run.", True
         try:
-            if self._pool and name in self._isolated:
+            if name in self._isolated:
                 return self._pool.call((name, arguments), self._seconds)
             return _result(self._loop.call(partial(self._functions[name], **arguments), self._seconds))
-        except (TimedOut, Stuck):
+        except NotStarted as failure:  # no fault of the model's
+            raise RunError(f"The tools' process cannot start: it {failure.problem}.") from None
+        except Stuck:
             return f"Error: {name} timed out after {self._seconds:g} s.", True
         except Failed as failure:
             return f"Error: {name} {failure.problem}.", True
@@ -132,7 +130,7 @@ class Toolbox:
             return _failure(error)
 
     def _check_template(self) -> None:
-        tokenizer, name = self._seams.tokenizer, next(iter(self._functions))
+        name = next(iter(self._functions))
         reply = {"tool_calls": [{"function": {"name": name}}]}
         try:
             seam = self._seams.between(reply, False, [{"role": "tool", "name": name, "content": "1729"}], {})
@@ -143,52 +141,11 @@ class Toolbox:
                 f"--tools cannot be used: {error}. Choose a model that was made to call tools, such as Qwen3, "
                 "or read the calls yourself in a --multi_turn_scheduler."
             ) from None
-        if getattr(tokenizer, "response_template", None) is None:
-            from trl.chat_template_utils import add_response_schema
-
-            try:
-                add_response_schema(tokenizer)
-            except ValueError:
-                raise UserError(
-                    "--tools cannot parse this model's calls: its tokenizer has no response_template, and TRL does "
-                    "not know its chat template. Add one to tokenizer_config.json, or use a --multi_turn_scheduler."
-                ) from None
-
-
-class _Pool:
-    """Processes, which can be killed when a call runs too long. Quick tools never need a second one."""
-
-    def __init__(self, size: int, *recipe: Any) -> None:
-        self._recipe, self._spare = recipe, threading.Semaphore(size - 1)
-        self._workers: list[Worker] = []
-        self._idle: queue.SimpleQueue[Worker] = queue.SimpleQueue()
-        self._idle.put(first := self._start())
-        try:
-            first.wait_until_ready()
-        except Failed as failure:
-            raise UserError(f"The tools' process cannot start: it {failure.problem}.") from None
-
-    def call(self, payload: Any, seconds: float) -> Any:
-        try:
-            worker = self._idle.get(timeout=_QUEUE_SECONDS)
-        except queue.Empty:
-            worker = self._start() if self._spare.acquire(blocking=False) else self._idle.get()
-        try:
-            try:
-                worker.wait_until_ready()
-            except Failed as failure:  # no fault of the model's
-                raise RunError(f"The tools' process cannot start: it {failure.problem}.") from None
-            return worker.call(payload, seconds)
-        finally:
-            self._idle.put(worker)
-
-    def close(self) -> None:
-        for worker in self._workers:
-            worker.close()
-
-    def _start(self) -> Worker:
-        self._workers.append(worker := Worker(_load, *self._recipe))
-        return worker
+        if not self._seams.reads_calls:
+            raise UserError(
+                "--tools cannot parse this model's calls: its tokenizer has no response_template, and TRL does "
+                "not know its chat template. Add one to tokenizer_config.json, or use a --multi_turn_scheduler."
+            )
 
 
 def _load(entries: Sequence[str], plugins: Sequence[str]) -> Callable:
