@@ -2,6 +2,8 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import chain
 from typing import Any, Self
 from uuid import uuid4
 
@@ -40,10 +42,10 @@ class Episode:
     infos: dict[str, Any] = field(default_factory=dict)
     extras: dict[str, Any] = field(default_factory=dict)  # what its rewards gave to log_extra
 
-    @property
+    @cached_property
     def token_ids(self) -> list[int]:
-        """All that follows the prompt, with what the model only read."""
-        return [token for sample in self.samples for token in sample.token_ids.tolist()]
+        """Once it is played, all that follows the prompt, with what the model only read."""
+        return list(chain.from_iterable(sample.token_ids.tolist() for sample in self.samples))
 
     @property
     def loss_tokens(self) -> int:

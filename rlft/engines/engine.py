@@ -55,7 +55,7 @@ class Completion:
     # log softmax(logits / temperature) over the whole vocabulary, whatever top_p and top_k removed.
     logprobs: list[float]
     finish_reason: Literal["stop", "length"]
-    version: int = 0  # of the weights when it was asked for. Newer ones may have finished it
+    version: int = 0  # of the oldest weights that may have sampled it
 
 
 class Weights(Protocol):
@@ -91,7 +91,7 @@ class Engine(ABC):
         self._futures: dict[Request, Future[Completion]] = {}
         self._waiting: list[Request] = []  # those that no step has taken yet
         self._changed, self._serving = Condition(), Lock()
-        self._is_stale, self._patience = False, LEAST_PATIENCE
+        self._is_stale, self._patience, self._rejoined_at = False, LEAST_PATIENCE, -1
 
     @abstractmethod
     def step(self, new: list[Request]) -> Iterable[tuple[Request, Completion]]:
@@ -115,7 +115,7 @@ class Engine(ABC):
         """Sample from the policy's present weights, under this version. An engine that has them does nothing."""
         if version != self.version:
             self.version, self._is_stale = version, True
-            self._retrying(lambda: None)
+            self._retrying(lambda: None, version)
 
     async def generate(self, request: Request) -> Completion:
         future: Future[Completion] = Future()
@@ -124,7 +124,7 @@ class Engine(ABC):
             self._futures[request], version = future, self.version
             self._waiting.append(request)
             self._changed.notify_all()
-        return replace(await asyncio.wrap_future(future), version=version)
+        return replace(await asyncio.wrap_future(future), version=max(version, self._rejoined_at))
 
     def generate_all(self, requests: Sequence[Request]) -> list[Completion]:
         """For a caller without coroutines."""
@@ -132,8 +132,11 @@ class Engine(ABC):
             self.finish(clients := loop.start(map(self.generate, requests)))
             return [client.result() for client in clients]
 
-    def finish(self, clients: Sequence[Future], serving: Future | None = None) -> None:
-        """Sample until these coroutines have ended, unless another thread is `serving` them and succeeds."""
+    def finish(self, clients: Sequence[Future], serving: Future | None = None, present: int = -1) -> None:
+        """Sample until these coroutines have ended, unless another thread is `serving` them and succeeds.
+
+        A server that was lost meanwhile gets the policy's weights, whose version is `present`.
+        """
         background = [serving] if serving else []
 
         def work() -> None:
@@ -142,7 +145,7 @@ class Engine(ABC):
             with self.mesh.entered(self.awake()):
                 return self.mesh.together(partial(self.serve, clients), alone=not self.lockstep)
 
-        self._retrying(work)
+        self._retrying(work, max(present, self.version))
 
     def serve(self, clients: Sequence[Future]) -> None:
         """Step until these coroutines have ended. Of several threads, the first steps for all until it is done."""
@@ -192,7 +195,7 @@ class Engine(ABC):
             raise
         self._patience = max(LEAST_PATIENCE, PATIENCE_SHARE * (time.monotonic() - started))
 
-    def _retrying(self, work: Callable[[], None], attempts: int = ATTEMPTS) -> None:
+    def _retrying(self, work: Callable[[], None], present: int, attempts: int = ATTEMPTS) -> None:
         try:
             if self._is_stale:
                 self.mesh.together(self.load_weights)
@@ -201,8 +204,8 @@ class Engine(ABC):
         except UserError as error:  # the run is under way
             raise RunError(str(error)) from None
         except ServerLost as error:
-            self._is_stale, self.joined = True, False
+            self._is_stale, self.joined, self.version, self._rejoined_at = True, False, present, present
             if attempts == 1:
                 raise RunError(f"{error} See the server's log for the cause.") from None
             notice(f"{error} Waiting for it, to send the weights again.")
-        return self._retrying(work, attempts - 1)
+        return self._retrying(work, present, attempts - 1)

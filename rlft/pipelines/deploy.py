@@ -14,14 +14,9 @@ _SERVERS = {"vllm": "rlft.engines.vllm.server", "lmdeploy": "rlft.engines.server
 def run(args: DeployArguments) -> None:
     log_to_terminal()
     require(args.infer_backend)
-    _check_address(args)
-    import_module(_SERVERS[args.infer_backend]).serve(args)
-
-
-def _check_address(args: DeployArguments) -> None:
-    """An engine would find out only after loading the model, or share the port with another server."""
-    try:
+    try:  # an engine would find out only after loading the model, or share the port with another server
         family = socket.AF_INET6 if ":" in args.host else socket.AF_INET
         socket.create_server((args.host, args.port), family=family).close()
     except OSError as error:
         raise UserError(f"Cannot listen there: {error.strerror}. Choose another --host or --port.") from None
+    import_module(_SERVERS[args.infer_backend]).serve(args)

@@ -86,7 +86,7 @@ def _chat(collector: Collector, template: Template, limit: int, seed: int) -> No
             logger.warning("The chat has %d tokens, and %d fit. Type clear to start again.", len(token_ids), limit)
             continue
         prompt = Prompt(token_ids, chat.messages, {}, "chat")
-        [episode] = collector.finish(collector.start([prompt], 1, f"{seed}/chat", number, 0))
+        [episode] = collector.finish(collector.start(collector.episodes([prompt], 1, number, f"{seed}/chat"), 0))
         print(as_text(episode.text), flush=True)
         if episode.finish_reason == "length":
             logger.warning("The reply was cut at --max_new_tokens.")

@@ -97,7 +97,6 @@ class OnlineSchedule(Schedule):
         return order[start : start + self.args.batch.prompts_per_rollout].tolist()
 
 
-@dataclass(frozen=True)
 class OfflineSchedule(Schedule):
     """For a run on written replies. It takes the rows as transformers' Trainer does, with a short last step."""
 

@@ -1,6 +1,5 @@
 """From rewards to advantages. NaN means unscored: it stays out of every mean and spread, and gets no advantage."""
 
-from collections import defaultdict
 from collections.abc import Sequence
 
 import torch
@@ -25,11 +24,9 @@ def advantages(
 
     `kl` [R] is each episode's summed old minus reference log-prob. Only `objective.kl_in_advantage` needs it.
     """
-    members: dict[int, list[int]] = defaultdict(list)
-    for episode, group in enumerate(groups):
-        members[group].append(episode)
+    ids, members = torch.tensor(groups).sort(stable=True)
     # A table of groups by members, in which short groups are filled up with an unscored episode.
-    table = pad_sequence(list(map(torch.tensor, members.values())), batch_first=True, padding_value=-1)
+    table = pad_sequence(members.split(ids.unique(return_counts=True)[1].tolist()), batch_first=True, padding_value=-1)
     scores = pad(scores.double(), (0, 0, 0, 1), value=torch.nan)[table]
     values = _of_groups(scores, weights.double(), objective, None if kl is None else kl[table])
     return values.new_empty(len(groups)).index_put_((table[table >= 0],), values[table >= 0]).nan_to_num().float()

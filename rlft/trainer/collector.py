@@ -46,17 +46,18 @@ class Collector:
         self._threads: list[Future] = []
         self._scoring: Future | None = None
 
-    def start(
-        self, prompts: Sequence[Prompt], size: int, stream: str, position: int, step: int, ahead: bool = False
-    ) -> Rollout:
-        """An episode's seed follows from `stream` and its place in it, whoever plays it. `ahead` plays it at once."""
-        with self.stopwatch.time("sync"):
-            self.engine.publish(self.version)
-        own = [
+    def episodes(self, prompts: Sequence[Prompt], size: int, position: int, stream: str) -> list[Episode]:
+        """This rank's share. An episode's seed follows from `stream` and its place in it, whoever plays it."""
+        return [
             Episode(group * size + member, group, prompt=prompt, seed=seed_of(f"{stream}/{group}/{member}"))
             for group, prompt in self.mesh.share(list(enumerate(prompts, position)))
             for member in range(size)
         ]
+
+    def start(self, own: list[Episode], step: int, ahead: bool = False) -> Rollout:
+        """`ahead` plays them at once."""
+        with self.stopwatch.time("sync"):
+            self.engine.publish(self.version)
         playing = self._loop.start(self.harness.play(episode, self.engine, self.sampling) for episode in own)
         score = partial(self._score, own, playing, step)
         if not self.rewards.needs_main_thread:  # which asks for them in order
@@ -69,7 +70,7 @@ class Collector:
         """Wait until it is played."""
         if not rollout.episodes:
             with self.stopwatch.time("rollout"):
-                self.engine.finish(rollout.playing, rollout.serving)
+                self.engine.finish(rollout.playing, rollout.serving, self.version)
                 rollout.episodes = announce(self.mesh, rollout.own)
         return rollout.episodes
 
@@ -89,7 +90,8 @@ class Collector:
         """Every evaluation and `rlft infer` use the same random streams, so two of them differ only by the weights."""
         stride *= self.mesh.size
         for start in range(0, len(prompts), stride):
-            self.grade(rollout := self.start(prompts[start : start + stride], size, f"{seed}/eval", start, step))
+            own = self.episodes(prompts[start : start + stride], size, start, f"{seed}/eval")
+            self.grade(rollout := self.start(own, step))
             yield rollout
 
     def close(self) -> None:

@@ -110,30 +110,26 @@ class Rollouts:
         looks_ahead = args.grpo.async_generate and self._supplied < self.run.schedule.total_steps * batch.step_rows
         # Colocated vLLM takes weights while it samples, so the next rollout fills the steps of this one's long tail.
         while looks_ahead and args.engine.mode == "colocate" and len(self._ahead) < 2:
-            self._ahead.append(self._start(step, ahead=True))
-        rollout = self._ahead.pop(0) if self._ahead else self._start(step, ahead=False)
+            self._ahead.append(self.collector.start(self._unplayed(), step, ahead=True))
+        rollout = self._ahead.pop(0) if self._ahead else self.collector.start(self._unplayed(), step)
         self.position += batch.prompts_per_rollout
         episodes = self._filtered(self.collector.finish(rollout))
         if args.grpo.async_generate:
             self.run.note({"rollout/staleness": step - min(sample.version for sample in samples_of(episodes))})
         if looks_ahead and not self._ahead:
-            self._ahead.append(self._start(step, ahead=True))
+            self._ahead.append(self.collector.start(self._unplayed(), step, ahead=True))
         return rollout
 
-    def _start(self, step: int, ahead: bool) -> Rollout:
-        size, stream = self.args.grpo.num_generations, f"{self.args.optimization.seed}/train"
-        return self.collector.start(self._prompts_at(at := self._next_position), size, stream, at, step, ahead)
+    def _unplayed(self) -> list[Episode]:
+        position, stream = self._next_position, f"{self.args.optimization.seed}/train"
+        return self.collector.episodes(self._prompts_at(position), self.args.grpo.num_generations, position, stream)
 
     def _written(self) -> list[Episode]:
-        prompts, size = list(enumerate(self._prompts_at(self.position), self.position)), self.args.grpo.num_generations
-        self.position += len(prompts)
-        own = [
-            Episode(
-                group * size + member, group, [Sample.of(p.prefix, p.reply_ids or (), teacher_prefix=p.teacher_prefix)]
-            )
-            for group, p in self.mesh.share(prompts)
-            for member in range(size)
-        ]
+        own = self._unplayed()
+        self.position += self.args.batch.prompts_per_rollout
+        for episode in own:
+            prompt = episode.prompt
+            episode.samples = [Sample.of(prompt.prefix, prompt.reply_ids or (), teacher_prefix=prompt.teacher_prefix)]
         return announce(self.mesh, own)
 
     def _filtered(self, episodes: list[Episode]) -> list[Episode]:

@@ -183,7 +183,7 @@ def test_a_rollout_that_is_lost_during_the_update_is_sampled_again(model_dir, st
     monkeypatch.setattr(RemoteEngine, "step", restart_once)
     folder = train(model_dir, tmp_path, servers[0], async_generate=True, max_steps=3).folder
     log = read_log(folder)
-    assert [line["rollout/staleness"] for line in log] == [0, 1, 1] and log[1]["rollout/logprob_gap"] < ROUNDING
+    assert [line["rollout/staleness"] for line in log] == [0, 0, 1] and log[1]["rollout/logprob_gap"] < ROUNDING
     assert len({line["prompt"] for line in read_log(folder, "completions.jsonl")}) == 6
 
 

@@ -45,7 +45,7 @@ class MicroBatcher:
         if not self.mesh.layout.sharded:
             return self.mesh.together(partial(self._alone, samples, work, training), alone=True)
         checkpointing = training and any(self.mesh.gather([self._needs_checkpointing(samples)]))
-        batches = self._split(samples, self._bytes_per_token(training, checkpointing))
+        batches, _ = self._split(samples, training and not checkpointing)
         try:
             result = work(batches, max(self.mesh.gather([len(batches)])) - len(batches), checkpointing)
         except torch.OutOfMemoryError as error:
@@ -62,8 +62,7 @@ class MicroBatcher:
         """Starts over if memory runs out."""
         while True:
             checkpointing = training and self._needs_checkpointing(samples)
-            per_token = self._bytes_per_token(training, checkpointing)
-            batches = self._split(samples, per_token)
+            batches, per_token = self._split(samples, training and not checkpointing)
             try:
                 return work(batches, 0, checkpointing)
             except torch.OutOfMemoryError as error:
@@ -93,16 +92,15 @@ class MicroBatcher:
         efficient = min(FEWEST_EFFICIENT_TOKENS, self._tokens(samples)) if self.mesh.device.type == "cuda" else 0
         return max([efficient, *map(len, samples)]) * self.cost.plain > self.allowance
 
-    def _bytes_per_token(self, training: bool, checkpointing: bool) -> int:
-        return self.cost.plain if training and not checkpointing else self.cost.checkpointed
-
     def _tokens(self, samples: list[Sample]) -> int:
         return tokens_in(samples, self.policy.packed)
 
-    def _split(self, samples: list[Sample], bytes_per_token: int) -> list[list[Sample]]:
-        """By the longer of a sample's prefixes, if a teacher reads another."""
+    def _split(self, samples: list[Sample], keeps_activations: bool) -> tuple[list[list[Sample]], int]:
+        """By the longer of a sample's prefixes, if a teacher reads another. Also returns the bytes for each token."""
+        per_token = self.cost.plain if keeps_activations else self.cost.checkpointed
         own = {max(each, each.for_teacher(), key=len) if self.teacher else each: each for each in samples}
         if any(crosses(view, self.policy.rope_switch) for view in own):  # such a sample is read twice
-            bytes_per_token *= 2
-        limits = min(self.max_tokens, self.allowance // bytes_per_token), self.performance.mini_batch_size
-        return [[own[view] for view in batch] for batch in micro_batches(list(own), self.policy.packed, *limits)]
+            per_token *= 2
+        limit = min(self.max_tokens, self.allowance // per_token)
+        batches = micro_batches(list(own), self.policy.packed, limit, self.performance.mini_batch_size)
+        return [[own[view] for view in batch] for batch in batches], per_token

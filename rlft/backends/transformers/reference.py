@@ -2,6 +2,7 @@
 
 import copy
 from dataclasses import dataclass, replace
+from itertools import zip_longest
 
 import torch
 from peft import PeftModel
@@ -23,8 +24,7 @@ class Reference:
     follows: nn.Module | None = None  # the policy, with --sync_ref_model
 
     def __post_init__(self) -> None:
-        frozen, live = self._weights()
-        if [p.shape for p in frozen] != [p.shape for p in live]:
+        if any(own is None or live is None or own.shape != live.shape for own, live in self.followers):
             raise UserError(
                 "--sync_ref_model needs a reference of the policy's shape. Drop --ref_model and --ref_adapters."
             )
@@ -32,18 +32,13 @@ class Reference:
     @property
     def followers(self) -> list[tuple[nn.Parameter, nn.Parameter]]:
         """The (reference, policy) pairs that are mixed. Looked up each time, because sharding replaces them."""
-        return list(zip(*self._weights(), strict=True))
+        if self.model is self.follows:
+            return list(zip_longest(adapter_parameters(self.model, REFERENCE), adapter_parameters(self.model, TRAINED)))
+        return list(zip_longest(self.model.parameters(), self.follows.parameters())) if self.follows else []
 
     def move_toward_policy(self, share: float) -> None:
         for own, target in self.followers:
             local(own).lerp_(local(target).to(own.dtype), share)
-
-    def _weights(self) -> tuple[list[nn.Parameter], list[nn.Parameter]]:
-        if self.follows is None:
-            return [], []
-        if self.model is self.follows:
-            return adapter_parameters(self.model, REFERENCE), adapter_parameters(self.model, TRAINED)
-        return list(self.model.parameters()), list(self.follows.parameters())
 
 
 def reference_source(args: RLHFArguments) -> ModelArguments | None:

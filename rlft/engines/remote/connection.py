@@ -3,6 +3,7 @@
 import ssl
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import asdict
 from http import HTTPStatus
 from typing import Any
@@ -44,7 +45,7 @@ class Connection:
             trust_env=False,  # a proxy that is set for the web must not get the weights or the key
         )
         self.token = ""
-        self.sink: Staging | Upload | None = None
+        self.sink: Staging | Upload = Upload(self)
 
     def meet(self, config: PreTrainedConfig) -> Info:
         """Wait for the server, which may be starting or restarting, and check that it has the trainer's model."""
@@ -91,17 +92,13 @@ class Connection:
         self._release()
         handle = Handle(**self.call("POST", "/rlft/staging", json=asdict(table)) | {"table": table})
         self.token = handle.token
-        try:
+        with suppress(OSError):  # on another machine
             self.sink = Staging(handle, pin=torch.cuda.is_available())
-        except OSError:
-            self.sink = Upload(self)
 
     def write(self, name: str, tensor: Tensor) -> None:
-        assert self.sink
         self.sink.write(name, tensor)
 
     def commit(self, version: str) -> None:
-        assert self.sink
         self.sink.finish(version)
         self.call("POST", "/rlft/commit", json=asdict(protocol.Commit(self.token, version)))
 
@@ -148,14 +145,14 @@ class Connection:
     def _release(self) -> None:
         if isinstance(self.sink, Staging):
             self.sink.close()
-        self.sink = None
+        self.sink = Upload(self)
 
 
 class Upload:
     """Fills the staging memory over HTTP, one bucket at a time."""
 
     def __init__(self, connection: Connection) -> None:
-        self.connection, self.bucket = connection, bytearray(protocol.BUCKET_BYTES)
+        self.connection, self.bucket = connection, torch.empty(protocol.BUCKET_BYTES, dtype=torch.uint8)
         self.sent = self.filled = 0
 
     def write(self, name: str, tensor: Tensor) -> None:
@@ -171,12 +168,12 @@ class Upload:
     def _append(self, data: Tensor) -> None:
         while len(data):
             size = min(len(data), len(self.bucket) - self.filled)
-            torch.frombuffer(self.bucket, dtype=torch.uint8, offset=self.filled, count=size).copy_(data[:size])
+            self.bucket[self.filled : self.filled + size].copy_(data[:size])
             self.filled, data = self.filled + size, data[size:]
             if self.filled == len(self.bucket):
                 self._flush()
 
     def _flush(self) -> None:
-        path, content = f"/rlft/staging/{self.connection.token}", bytes(memoryview(self.bucket)[: self.filled])
+        path, content = f"/rlft/staging/{self.connection.token}", self.bucket[: self.filled].numpy().tobytes()
         self.connection.call("PUT", path, params={"offset": self.sent}, content=content)
         self.sent, self.filled = self.sent + self.filled, 0

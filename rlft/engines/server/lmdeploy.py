@@ -140,8 +140,6 @@ class ServedLmdeploy:
             temperature=1.0,  # the logits are divided already
             top_p=sampling.top_p,
             top_k=min(sampling.top_k, self.vocabulary) if sampling.temperature else 1,
-            min_p=0.0,
-            repetition_penalty=1.0,
             stop_token_ids=list(sampling.stop_token_ids),
             logprobs=1,  # the fewest that it returns, besides the sampled token's
         )
