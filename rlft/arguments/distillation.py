@@ -1,11 +1,8 @@
 """Learning from a teacher: by GKD, or as a per-token signal in GRPO."""
 
 from collections.abc import Iterator
-from dataclasses import replace
-from typing import Self
 
 from rlft.arguments.fields import Arguments, option
-from rlft.arguments.model import absolute_if_folder
 
 GKD = {"rlhf_type": ("gkd",)}
 GKD_DEFAULTS = {"beta": 0.5, "num_generations": 1}
@@ -15,7 +12,9 @@ class DistillationArguments(Arguments):
     """Distillation"""
 
     teacher_model: str | None = option(
-        None, "The frozen teacher, a Hugging Face id or folder. Default: the policy itself, reading teacher_prompt."
+        None,
+        "The frozen teacher, a Hugging Face id or folder. Default: the policy itself, reading teacher_prompt.",
+        folder=True,
     )
     teacher_model_revision: str | None = option(None, "Branch, tag or commit of a teacher on the hub.")
     teacher_adapters: tuple[str, ...] = option((), "A LoRA adapter that is part of teacher_model.", single=True)
@@ -38,9 +37,6 @@ class DistillationArguments(Arguments):
     @property
     def coefficient(self) -> float:
         return 1.0 if self.teacher_kl_coef is None else self.teacher_kl_coef
-
-    def resolved(self) -> Self:
-        return replace(self, teacher_model=self.teacher_model and absolute_if_folder(self.teacher_model))
 
     def problems(self) -> Iterator[str]:
         for name in "teacher_adapters", "teacher_model_revision":

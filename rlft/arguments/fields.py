@@ -25,6 +25,7 @@ class Spec:
     only_if: Condition | Callable[[str], Condition] = field(default_factory=dict)
     secret: bool = False
     file: bool = False  # a .txt or .md file stands for its text, which a checkpoint then keeps
+    folder: bool = False  # a folder is made absolute, so that a checkpoint finds it from anywhere
     single: bool = False  # a list, as in ms-swift, of which rlft takes one entry
 
 

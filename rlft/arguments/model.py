@@ -1,25 +1,18 @@
 """Which model is trained, and which of its weights."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 from importlib.util import find_spec
-from pathlib import Path
-from typing import Literal, Self
+from typing import Literal
 
 from rlft.arguments.fields import REQUIRED, Arguments, option
 
 LORA = {"tuner_type": ("lora",)}
 
 
-def absolute_if_folder(name: str) -> str:
-    folder = Path(name).expanduser()
-    return str(folder.resolve()) if folder.is_dir() else name
-
-
 class ModelArguments(Arguments):
     """Model"""
 
-    model: str = option(REQUIRED, "Hugging Face model id or folder.")
+    model: str = option(REQUIRED, "Hugging Face model id or folder.", folder=True)
     model_revision: str | None = option(None, "Branch, tag or commit of a hub model.")
     torch_dtype: Literal["bfloat16", "float16", "float32"] | None = option(
         None, "Precision of the weights. Default: the model's on a GPU, float32 on a CPU."
@@ -34,10 +27,6 @@ class ModelArguments(Arguments):
     bnb_4bit_quant_type: Literal["nf4", "fp4"] = option(
         "nf4", "The 4-bit format.", only_if={"quant_method": ("bnb",), "quant_bits": (4,)}
     )
-
-    def resolved(self) -> Self:
-        """An adapter's checkpoint names its base model, which must be found from any working directory."""
-        return replace(self, model=absolute_if_folder(self.model))
 
     def problems(self) -> Iterator[str]:
         if self.quant_method and not find_spec("bitsandbytes"):

@@ -211,7 +211,7 @@ TRAINING_JOBS: dict[str, type[Arguments]] = {
 
 def rlhf_job(written: Mapping[str, Any]) -> type[Arguments]:
     """The job that `rlft rlhf` runs for these options."""
-    return PREFERENCE_JOBS.get(str(written.get("rlhf_type")), RLHFArguments)
+    return PREFERENCE_JOBS.get(str(written.get("rlhf_type", written.get("rlhf-type"))), RLHFArguments)
 
 
 def _takes(method: str, flag: str) -> bool:

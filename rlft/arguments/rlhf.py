@@ -15,13 +15,13 @@ from rlft.arguments.model import ModelArguments, TunerArguments
 from rlft.arguments.objective import ObjectiveArguments
 from rlft.arguments.optimization import OptimizationArguments, PerformanceArguments
 from rlft.arguments.output import CheckpointArguments, EvaluationArguments, OutputArguments
-from rlft.arguments.parsing import refuse
 from rlft.arguments.reward import RewardArguments
 from rlft.arguments.training import TrainingArguments
 from rlft.arguments.turns import TurnArguments
-from rlft.arguments.values import hint_for_choice, join_words
+from rlft.arguments.values import join_words, not_a_choice
 from rlft.arguments.versions import version_problems
 from rlft.arguments.world import world_size
+from rlft.errors import UserError
 from rlft.objectives import OBJECTIVES
 
 RLHF_TYPES = ("grpo", "gkd")
@@ -116,12 +116,12 @@ class RLHFArguments(TrainingArguments):
         if self.rlhf_type in OTHER_SWIFT_TYPES:
             yield f"--rlhf_type {self.rlhf_type} is not supported. rlft trains with {join_words(ALL_TYPES, 'or')}."
         elif self.rlhf_type not in RLHF_TYPES:
-            yield _not_a_choice("rlhf_type", self.rlhf_type, ALL_TYPES)
+            yield not_a_choice("rlhf_type", self.rlhf_type, ALL_TYPES)
         yield from super().problems()
         if not (self.reward.reward_funcs or self.reward.reward_model or self.asks_for_teacher):
             yield "GRPO needs a reward. Give --reward_funcs, such as `accuracy`, or --reward_model."
-        if not self.reward.external_plugins:
-            yield from _loss_type_problems(self.objective.loss_type)
+        if not self.reward.external_plugins and self.undecided():
+            yield not_a_choice("loss_type", self.objective.loss_type, OBJECTIVES)
         yield from _method_problems(self)
         yield from batch_problems(self._plan, self.grpo)
         if self.grpo.async_generate:
@@ -146,16 +146,8 @@ class RLHFArguments(TrainingArguments):
 
 def check_loss_type(args: RLHFArguments) -> None:
     """A plugin can register an objective, so a job with plugins is checked again once they are loaded."""
-    refuse(list(_loss_type_problems(args.objective.loss_type)))
-
-
-def _loss_type_problems(loss_type: str) -> Iterator[str]:
-    if loss_type not in OBJECTIVES:
-        yield _not_a_choice("loss_type", loss_type, list(OBJECTIVES))
-
-
-def _not_a_choice(name: str, value: str, choices: list[str]) -> str:
-    return f"--{name} takes {join_words(choices, 'or')}, not {value!r}.{hint_for_choice(value, choices)}"
+    if args.undecided():
+        raise UserError(not_a_choice("loss_type", args.objective.loss_type, OBJECTIVES))
 
 
 def _method_problems(args: RLHFArguments) -> Iterator[str]:

@@ -6,7 +6,7 @@ import operator
 import os
 import reprlib
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import suppress
 from functools import cache
 from numbers import Real
@@ -48,6 +48,8 @@ def read_value(option: Option, written: Any) -> Any:
             raise ValueError(f"{flag} must be {describe_range(spec)}, not {number}.")
     if spec.single and len(value) > 1:
         raise ValueError(f"{flag} takes one adapter, not {len(value)}. Merge the others with `rlft export` first.")
+    if spec.folder and value and (folder := Path(value).expanduser()).is_dir():
+        return str(folder.resolve())
     if spec.file and value and not isinstance(written, Verbatim) and names_a_file(value):
         try:
             return Path(value).expanduser().read_text(encoding="utf-8-sig").strip()
@@ -121,6 +123,10 @@ def hint_for_choice(word: str, choices: Iterable[str]) -> str:
     if (method := word.lower()) in METHODS and method not in choices:
         return f" For {method}, give {METHODS[method]}."
     return did_you_mean(word, choices)
+
+
+def not_a_choice(name: str, value: str, choices: Collection[str]) -> str:
+    return f"--{name} takes {join_words(list(choices), 'or')}, not {value!r}.{hint_for_choice(value, choices)}"
 
 
 def choices_of(kind: Any) -> tuple[Any, ...]:

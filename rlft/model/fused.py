@@ -17,11 +17,11 @@ from rlft.model.families import Family
 from rlft.model.kernels import SumOf
 from rlft.model.kernels.gate import POLYNOMIALS
 from rlft.model.kernels.norm import add_and_norm
-from rlft.model.layers import decoder_layers
 from rlft.model.linear import Maker, project
 from rlft.model.mlp import gated_mlp
 from rlft.model.overrides import Override
 from rlft.model.packing import Segments
+from rlft.model.transformers_private import decoder_layers
 
 logging.getLogger("liger_kernel.backends.registry").setLevel(logging.ERROR)  # it lists back ends for other chips
 

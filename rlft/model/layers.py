@@ -1,17 +1,13 @@
-"""Find a model's layers, and recompute them in the backward pass."""
+"""Recompute a model's layers in the backward pass, and find where its RoPE changes."""
 
 from collections.abc import Iterator
 from functools import partial
 
-from torch import nn
 from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from rlft.model.overrides import Override
-
-
-def decoder_layers(model: PreTrainedModel) -> list[nn.Module]:
-    return [module for module in model.modules() if type(module).__name__ in (model._no_split_modules or ())]
+from rlft.model.transformers_private import decoder_layers
 
 
 def rope_switch(config: PreTrainedConfig) -> int | None:

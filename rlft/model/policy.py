@@ -26,6 +26,7 @@ from rlft.model.lora import TRAINED, causal_lm, lora_layers
 from rlft.model.memory import ActivationCost
 from rlft.model.overrides import Override, overridden
 from rlft.model.packing import ModelInputs, pack, pad
+from rlft.model.transformers_private import with_attention
 
 logger = logging.getLogger(__name__)
 
@@ -79,7 +80,7 @@ class Policy:
             self._fast.extend(self._rope.overrides(self.lm))
         lean = False
         if packed:
-            self._fast.append((self.lm.config, "_attn_implementation_internal", PACKED_ATTENTION))
+            self._fast.append(with_attention(self.lm, PACKED_ATTENTION))
         if fused:
             from rlft.model.fused import FusedLayers  # Triton is only installed on Linux
 

@@ -11,9 +11,9 @@ from torch.distributed.tensor import DTensor
 
 from rlft.arguments.distributed import Layout
 from rlft.errors import UserError
-from rlft.model.layers import decoder_layers
 from rlft.model.lora import causal_lm
 from rlft.model.pinning import ExactPinning
+from rlft.model.transformers_private import decoder_layers
 
 
 def staging_device(layout: Layout, device: torch.device) -> torch.device:

@@ -1,10 +1,10 @@
-"""The private parts of transformers that loading and saving need."""
+"""The private parts of transformers that rlft needs. requirements/base.txt bounds the versions that have them."""
 
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key, revert_weight_conversion
@@ -12,6 +12,7 @@ from transformers.modeling_utils import load_state_dict
 from transformers.utils import cached_file
 
 from rlft.files import read_json
+from rlft.model.overrides import Override
 
 
 def find_file(source: str, name: str, revision: str | None = None) -> Path | None:
@@ -51,3 +52,20 @@ def adopt_layout(model: PreTrainedModel, stored: Iterable[str]) -> list[str]:
 def as_stored(model: PreTrainedModel, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
     """Some of the model's tensors, under the names and in the shapes of its checkpoint."""
     return revert_weight_conversion(model, tensors)
+
+
+def decoder_layers(model: PreTrainedModel) -> list[nn.Module]:
+    return [module for module in model.modules() if type(module).__name__ in (model._no_split_modules or ())]
+
+
+def with_attention(model: PreTrainedModel, name: str) -> Override:
+    return model.config, "_attn_implementation_internal", name
+
+
+def use_one_gpu(training_arguments: Any) -> None:
+    """A Trainer would otherwise spread over all GPUs that its process can see."""
+    training_arguments._n_gpu = min(training_arguments.n_gpu, 1)
+
+
+def resume_without_weights(trainer: Any) -> None:
+    trainer._load_from_checkpoint = lambda *_: None

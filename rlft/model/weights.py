@@ -16,6 +16,7 @@ from torch.func import functional_call
 from transformers import PreTrainedModel
 
 from rlft.model.lora import TRAINED, breaks_tie, causal_lm, is_adapted, is_tied, lora_layers, unwrapped
+from rlft.model.torch_private import is_saved
 from rlft.model.transformers_private import as_stored
 
 
@@ -69,7 +70,8 @@ def gathered_copy(model: nn.Module) -> PreTrainedModel:
     for key, layer, name in _slots(base, "", saved_only=False):
         if not (tied and layer is base.get_output_embeddings() and name == "weight"):
             owner, value = plain.get_submodule(key.rpartition(".")[0]), merged_weight(layer, name)
-            setattr(owner, name, nn.Parameter(value, requires_grad=False) if name in owner._parameters else value)
+            is_parameter = isinstance(getattr(owner, name), nn.Parameter)
+            setattr(owner, name, nn.Parameter(value, requires_grad=False) if is_parameter else value)
     if tied:
         plain.get_output_embeddings().weight = plain.get_input_embeddings().weight
     return plain.eval()
@@ -116,7 +118,7 @@ def _slots(module: nn.Module, prefix: str, saved_only: bool = True) -> Iterator[
     """Yield (state-dict key without PEFT's wrappers, outermost wrapper, attribute) for each saved tensor."""
     inner = unwrapped(module)
     for name, _ in chain(inner.named_parameters(recurse=False), inner.named_buffers(recurse=False)):
-        if not (saved_only and name in inner._non_persistent_buffers_set):
+        if not saved_only or is_saved(inner, name):
             yield prefix + name, module, name
     for name, child in inner.named_children():
         yield from _slots(child, f"{prefix}{name}.", saved_only)

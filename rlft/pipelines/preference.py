@@ -24,6 +24,7 @@ from rlft.data.examples import Examples
 from rlft.errors import UserError
 from rlft.model.loading import choose_dtype, load_config, load_model
 from rlft.model.lora import lora_layers, make_trainable
+from rlft.model.transformers_private import use_one_gpu
 from rlft.pipelines.offline import OfflineJob, prepare_offline
 from rlft.pipelines.training import Result, conclude, joined
 from rlft.run.checkpoint import Checkpoints
@@ -95,7 +96,7 @@ def _trainer(job: OfflineJob, model: nn.Module, dtype: torch.dtype, folder: Path
     config = getattr(trl, f"{name}Config")(
         output_dir=str(folder), **_shared_settings(job, dtype), **_own_settings(job.args)
     )
-    config._n_gpu = min(config.n_gpu, 1)  # one GPU for each process, however many it can see
+    use_one_gpu(config)
     if layout.sharded:
         _ask_for_sharding(config, model, layout, dtype)
     parts = {"train": job.rows} | ({"eval": job.held_out} if job.held_out else {})

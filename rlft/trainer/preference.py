@@ -16,6 +16,7 @@ from transformers.trainer import TRAINER_STATE_NAME
 from rlft.errors import CollectiveError, RunError
 from rlft.model.attention import SDPA_KERNELS
 from rlft.model.sharding import reshard
+from rlft.model.transformers_private import resume_without_weights
 from rlft.model.weights import whole
 from rlft.run.checkpoint import Checkpoints
 from rlft.run.evaluation import Evaluation
@@ -89,7 +90,7 @@ class TRLAdapter(TrainerCallback):
         # The run restores all else: the trainer only has to find its place in the data.
         state = TrainerState(global_step=steps_done, train_batch_size=self.trainer.args.train_batch_size)
         state.compute_steps(self.trainer.args, self.trainer.args.max_steps)
-        self.trainer._load_from_checkpoint = lambda *_: None
+        resume_without_weights(self.trainer)
         try:
             with self.mesh.entered(_saved_aside(state) if steps_done else nullcontext()) as folder, suppress(_Finished):
                 self.trainer.train(resume_from_checkpoint=folder)

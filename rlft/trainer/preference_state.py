@@ -14,6 +14,7 @@ from rlft.model.lora import causal_lm
 from rlft.model.overrides import Override, overridden
 from rlft.model.sharding import local, reshard
 from rlft.model.tensor_files import Named, write_model
+from rlft.model.torch_private import with_parameters
 from rlft.model.weights import policy_weights
 
 
@@ -70,5 +71,4 @@ def _rounded(model: nn.Module, dtype: torch.dtype) -> Iterator[Override]:
     """Copies stand in for the trained weights. Changing a weight's own dtype would cut it off from DDP's hooks."""
     trained = (weight for name, weight in model.named_parameters() if weight.requires_grad and "lora_" not in name)
     copies: dict = {weight: nn.Parameter(weight.detach().to(dtype)) for weight in trained}
-    for module in model.modules():
-        yield module, "_parameters", {name: copies.get(weight, weight) for name, weight in module._parameters.items()}
+    return (with_parameters(module, copies) for module in model.modules())

@@ -10,6 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rlft.arguments.batch import BatchPlan
+from rlft.arguments.offline import rlhf_job
 from rlft.arguments.parsing import to_dict
 from rlft.arguments.rlhf import RLHFArguments, check_loss_type
 from rlft.arguments.versions import floor, version_problems
@@ -185,3 +186,8 @@ def test_an_option_without_effect_gets_a_notice(idle, active, capsys):
     assert capsys.readouterr().err.count("no effect") == 1
     job(**idle | active)
     assert capsys.readouterr().err == ""
+
+
+def test_a_recipe_may_name_its_method_with_a_dash():
+    written = {"model": "org/name", "dataset": "rows.jsonl", "rlhf-type": "dpo"}
+    assert parse_job(rlhf_job(written), written).method == "dpo"

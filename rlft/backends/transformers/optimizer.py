@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from rlft.arguments.optimization import OptimizationArguments
 from rlft.hardware import runs_triton
 from rlft.model.sharding import local
+from rlft.model.torch_private import copy_each
 from rlft.runtime.mesh import Mesh
 
 FIRST_LOSS_SCALE, STEPS_TO_DOUBLE_LOSS_SCALE = 2.0**14, 200
@@ -94,7 +95,7 @@ class Optimizer:
             self.loss_scale *= 2
 
     def copy_masters_to_model(self) -> None:
-        torch._foreach_copy_([local(parameter) for parameter in self.parameters], self.masters)
+        copy_each([local(parameter) for parameter in self.parameters], self.masters)
 
     def state(self) -> dict[str, Any]:
         loss_scale = self.loss_scale if self.scales_loss else None

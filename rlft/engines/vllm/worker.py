@@ -108,7 +108,7 @@ def _forget_moe_kernels(model: nn.Module) -> None:
 @contextmanager
 def _without_lora_layers(model: nn.Module) -> Iterator[Any]:
     """Older releases do not find a checkpoint's weights inside their own LoRA wrappers."""
-    wrappers = {name: layer for name, layer in model.named_modules() if "base_layer" in layer._modules}
+    wrappers = {name: layer for name, layer in model.named_modules() if "base_layer" in dict(layer.named_children())}
     for name, layer in wrappers.items():
         model.set_submodule(name, layer.get_submodule("base_layer"))
     try:
