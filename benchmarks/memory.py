@@ -20,7 +20,7 @@ from rlft.model.lora import make_trainable
 from rlft.model.memory import GIB, LOSS_WORKSPACE, ActivationCost, optimizer_bytes
 from rlft.model.sharding import gathered_bytes
 
-PASS_TOKENS = 4096
+MICRO_BATCH_TOKENS = 4096
 SIZES = {
     "1.5B": workloads.SHAPES["1.5b"],
     "8B": workloads.SHAPES["8b"],
@@ -38,14 +38,14 @@ LAYOUTS = {
 
 
 def computed(shape: dict, tuner: str) -> dict[str, float]:
-    """GiB on each GPU in bfloat16, with a reference and one recomputed pass; and on the hosts, with offload."""
+    """GiB on each GPU in bfloat16, with a reference and one recomputed micro-batch; and on the hosts, with offload."""
     config = AutoConfig.for_model(**shape)
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).requires_grad_(False)
         weights = 2 * model.num_parameters() * (2 if tuner == "full" else 1)
         model = make_trainable(model, TunerArguments(tuner_type=tuner), seed=0)
     state = weights + optimizer_bytes(sum(p.numel() for p in model.parameters() if p.requires_grad), torch.bfloat16)
-    work = PASS_TOKENS * ActivationCost.of(config, torch.bfloat16, fused=True).checkpointed + LOSS_WORKSPACE
+    work = MICRO_BATCH_TOKENS * ActivationCost.of(config, torch.bfloat16, fused=True).checkpointed + LOSS_WORKSPACE
     sizes = {}
     for name, (options, ranks) in LAYOUTS.items():
         layout = options.layout(ranks, lora=tuner == "lora")
@@ -56,7 +56,9 @@ def computed(shape: dict, tuner: str) -> dict[str, float]:
 
 def measured(shape: str, folder: str, tuner: str, offload: bool) -> dict[str, float]:
     """Two updates of 8 completions under the same assumptions, without sampling."""
-    options = dict(fsdp_offload=offload, gradient_checkpointing=True, max_tokens_per_pass=PASS_TOKENS, report_to="none")
+    options = dict(
+        fsdp_offload=offload, gradient_checkpointing=True, max_tokens_per_pass=MICRO_BATCH_TOKENS, report_to="none"
+    )
     case = Case(
         shape, "tiny" if shape == "tiny" else "math", prompts=1, lora=tuner == "lora", beta=0.04, steps=2, rlft=options
     )

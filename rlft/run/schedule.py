@@ -35,16 +35,12 @@ class Schedule(ABC):
             return optimization.max_steps
         return max(1, math.ceil(round(optimization.num_train_epochs * self.steps_per_epoch, 6)))
 
-    @property
-    def warmup_steps(self) -> int:
-        optimization = self.args.optimization
-        return optimization.warmup_steps or math.ceil(optimization.warmup_ratio * self.total_steps)
-
     def learning_rate(self, steps_done: int) -> float:
         """The rates of transformers' schedulers of the same names, except that `constant` warms up if asked to."""
         optimization, kind = self.args.optimization, self.args.optimization.lr_scheduler_type
         assert optimization.learning_rate is not None
-        if steps_done < (warmup := self.warmup_steps):
+        warmup = optimization.warmup_steps or math.ceil(optimization.warmup_ratio * self.total_steps)
+        if steps_done < warmup:
             return optimization.learning_rate * steps_done / warmup
         progress = (steps_done - warmup) / max(1, self.total_steps - warmup)
         factor = {"cosine": (1 + math.cos(math.pi * progress)) / 2, "linear": 1 - progress}.get(kind, 1.0)

@@ -171,7 +171,7 @@ def test_the_held_out_divergence_falls(model_dir, teacher_dir, tmp_path, kind, d
 
 
 def test_any_layout_and_a_resumed_run_take_the_same_steps(model_dir, teacher_dir, tmp_path):
-    """Passes are small enough to leave a rank idle, and the resumed step is in the middle of a rollout."""
+    """Micro-batches are small enough to leave a rank idle, and the resumed step is in the middle of a rollout."""
     shared = dict(max_steps=3, save_steps=1, steps_per_generation=2, max_tokens_per_pass=100, batch_devices=1)
     shared |= dict(split_dataset_ratio=0.15, per_device_train_batch_size=5)
     kinds = [

@@ -24,7 +24,7 @@ from tests.distributed.processes import run, train
 from tests.tiny import save_model
 from tests.trainer.runs import options, read_log, save_adapter, trainer_for
 
-# Small passes over uneven rows give the ranks unequal numbers of passes.
+# Small micro-batches of uneven samples give the ranks unequal numbers of them.
 STEPS = dict(max_steps=2, max_tokens_per_pass=48, per_device_train_batch_size=12, batch_devices=1)
 DDP, FSDP = {}, dict(fsdp=True)
 

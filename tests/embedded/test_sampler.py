@@ -38,8 +38,8 @@ def test_a_stream_depends_only_on_its_seed():
 @given(
     st.text("ab é語", max_size=30), st.lists(st.text("ab é語", min_size=1, max_size=3), max_size=2), st.integers(1, 5)
 )
-def test_stop_words_are_found_however_the_ids_arrive(text, words, burst):
+def test_stop_words_are_found_however_the_ids_arrive(text, words, stride):
     token_ids = TOKENIZER.encode(text)  # one per byte
     ends = [text.encode().index(word.encode()) + len(word.encode()) for word in words if word in text]
-    found = (stop_word_end(TOKENIZER, words, token_ids[: i + burst], i) for i in range(0, len(token_ids), burst))
+    found = (stop_word_end(TOKENIZER, words, token_ids[: i + stride], i) for i in range(0, len(token_ids), stride))
     assert next(filter(None, found), None) == stop_word_end(TOKENIZER, words, token_ids) == min(ends, default=None)

@@ -103,11 +103,11 @@ def make_rows(shapes):
 
 
 @given(groups, st.booleans(), st.integers(1, 300), st.none() | st.integers(1, 5))
-def test_passes_hold_every_row_once_within_their_limits(shapes, packed, max_tokens, max_rows):
+def test_batches_hold_every_row_once_within_their_limits(shapes, packed, max_tokens, max_rows):
     rows = make_rows(shapes)
-    passes = micro_batches(rows, packed, max_tokens, max_rows)
-    assert sorted(id(row) for part in passes for row in part) == sorted(map(id, rows))
-    for part in passes:
+    batches = micro_batches(rows, packed, max_tokens, max_rows)
+    assert sorted(id(row) for part in batches for row in part) == sorted(map(id, rows))
+    for part in batches:
         assert len(part) == 1 or tokens_in(part, packed) <= max_tokens
         assert len(part) <= (max_rows or len(rows))
 

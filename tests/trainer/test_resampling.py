@@ -6,7 +6,7 @@ from tests.trainer.runs import options, take, trainer_for
 
 
 @pytest.mark.parametrize("times, flat_draws, draws_made, with_spread", [(1, 9, 2, 0), (5, 9, 6, 0), (5, 4, 5, 2)])
-def test_the_extra_draws_stop_at_the_limit_or_with_enough_spread(
+def test_the_extra_rollouts_stop_at_the_limit_or_with_enough_spread(
     model_dir, tmp_path, times, flat_draws, draws_made, with_spread
 ):
     draws = []

@@ -148,8 +148,8 @@ class ColocatedEngine(Engine):
                 f"--vllm_max_model_len {limit} is less than the {max_length} tokens that a prompt and its completion "
                 "may need. Drop it, or lower --max_length or --max_completion_length."
             )
-        rows = args.batch.rollout_rows * self.args.vllm_tensor_parallel_size // args.batch.world_size
-        rows *= 2 if args.grpo.async_generate else 1  # one rollout starts while the last one ends
+        samples = args.batch.rollout_rows * self.args.vllm_tensor_parallel_size // args.batch.world_size
+        samples = max(64, samples * (1 + args.grpo.async_generate))  # one rollout starts while the last one ends
         sized_by_us = torch.cuda.is_available() and self.args.vllm_gpu_memory_utilization is None
         return settings.engine_options(
             self.args,
@@ -161,13 +161,13 @@ class ColocatedEngine(Engine):
             trust_remote_code=args.model.trust_remote_code,
             dtype=str(self.weights.dtype).removeprefix("torch."),
             max_model_len=max_length,
-            max_num_seqs=min(max(rows, 64), 512),
+            max_num_seqs=min(samples, 512),
             enable_sleep_mode=bool(self.sleep_level),
             distributed_executor_backend="uni" if self.alone else "external_launcher",
             seed=0,  # ranks that share a model must agree; every request brings its own
             generation_config="vllm",
             use_tqdm_on_load=False,
-            **(memory_options(self.args, self.weights, max(rows, 64), limit) if sized_by_us else {}),
+            **(memory_options(self.args, self.weights, samples, limit) if sized_by_us else {}),
         )
 
 

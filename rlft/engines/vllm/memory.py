@@ -14,8 +14,8 @@ from rlft.model.memory import GIB, cache_values, free_bytes, optimizer_bytes
 SHARE_AWAKE, SHARE_ASLEEP = 0.3, 0.7
 
 
-def memory_options(args: EngineArguments, policy: Weights, rows: int, max_length: int) -> dict[str, Any]:
-    """vLLM's arguments for a cache that holds `rows` sequences of `max_length` tokens, or as many as fit."""
+def memory_options(args: EngineArguments, policy: Weights, samples: int, max_length: int) -> dict[str, Any]:
+    """vLLM's arguments for a cache that holds `samples` sequences of `max_length` tokens, or as many as fit."""
     device, sharing = torch.device("cuda", torch.cuda.current_device()), args.vllm_tensor_parallel_size
     itemsize, (parameters, _) = policy.dtype.itemsize, policy.resident()
     padded_length = max_length + 1024  # whole blocks, and the state of recurrent layers
@@ -34,7 +34,7 @@ def memory_options(args: EngineArguments, policy: Weights, rows: int, max_length
             f"but training leaves {max(0, room + weights) / GIB:.1f}. Add --sleep_level 2 --offload_optimizer true "
             "--offload_model true, raise --vllm_tensor_parallel_size, lower --max_length, or drop --use_vllm."
         )
-    cache = max(sequence, min(rows * sequence, int(room * (SHARE_ASLEEP if args.sleep_level else SHARE_AWAKE))))
+    cache = max(sequence, min(samples * sequence, int(room * (SHARE_ASLEEP if args.sleep_level else SHARE_AWAKE))))
     # vLLM checks that this share is free when it starts, but sizes nothing by it.
     share = weights / torch.cuda.get_device_properties(device).total_memory
     return {"kv_cache_memory_bytes": cache, "gpu_memory_utilization": share}
