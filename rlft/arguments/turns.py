@@ -36,7 +36,7 @@ class TurnArguments(Arguments):
     use_gym_env: bool | None = option(
         None, "Add the environment's summed reward as the last reward, gym_reward. Default: true with gym_scheduler."
     )
-    max_turns: int | None = option(None, "The most replies in a trajectory. Default: as many as fit.", at_least=1)
+    max_turns: int | None = option(None, "The most replies in an episode. Default: as many as fit.", at_least=1)
     completion_length_limit_scope: Literal["per_round", "total"] = option(
         "per_round", "Whether max_completion_length bounds each reply, or all replies and observations together."
     )
@@ -47,7 +47,7 @@ class TurnArguments(Arguments):
         return bool(self.tools or self.multi_turn_scheduler)
 
     def default_max_length(self, sampling: SamplingArguments) -> int | None:
-        """Engines are sized for the longest trajectory, and a model's whole context can be far more than they hold."""
+        """Engines are sized for the longest episode, and a model's whole context can be far more than they hold."""
         return max(_LEAST_HISTORY, (self.max_turns or 1) * sampling.max_completion_length) if self.enabled else None
 
     def with_gym_reward(self, rewards: tuple[str | Callable, ...]) -> tuple[str | Callable, ...]:

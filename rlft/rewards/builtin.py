@@ -10,11 +10,11 @@ from rlft.rewards.answers import CHECK_SECONDS, AnswerChecker
 from rlft.rewards.judge import Judge
 from rlft.rewards.orm import ORM, orms
 
-_PLUGINS_CHECKER = AnswerChecker()  # an environment may build an Accuracy for every trajectory
+_PLUGINS_CHECKER = AnswerChecker()  # an environment may build an Accuracy for every episode
 
 
 def _length(ids: list) -> int:
-    """A trajectory's token ids come as one list per turn."""
+    """After several turns, the token ids come as one list per reply."""
     return sum(map(len, ids)) if ids and isinstance(ids[0], list) else len(ids)
 
 
@@ -94,7 +94,7 @@ class SoftOverlong(ORM):
 
 
 class GymReward(ORM):
-    """The sum of an environment's rewards over a trajectory."""
+    """The sum of an environment's rewards over an episode."""
 
     def __call__(self, completions: list[str], rollout_infos: list[dict], report: Callable, **kwargs: Any) -> list:
         scores = [infos.get("total_reward") for infos in rollout_infos]

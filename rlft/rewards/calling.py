@@ -187,12 +187,12 @@ def _arguments(batch: Batch, swift_style: bool, result: Graded) -> dict[str, Any
 
 
 def _prompt(episode: Episode, system: str) -> list[dict]:
-    """A trajectory's messages stay as its scheduler left them."""
+    """After several turns, the messages stay as the scheduler left them."""
     return with_system([dict(message) for message in episode.prompt.messages], "" if episode.replies else system)
 
 
 def _response_ids(episode: Episode) -> list:
-    """Flat for one reply, and one list per reply for a trajectory."""
+    """Flat for one turn, and one list per reply for several."""
     replies = episode.scheduled_ids or episode.reply_ids or [episode.token_ids]
     return [list(ids) for ids in replies] if episode.replies else list(episode.token_ids)
 

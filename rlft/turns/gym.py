@@ -1,4 +1,4 @@
-"""ms-swift's gym environments: one instance for each trajectory, which gives its prompts and its rewards."""
+"""ms-swift's gym environments: one instance for each episode, which gives its prompts and its rewards."""
 
 import logging
 from copy import deepcopy
@@ -33,7 +33,7 @@ class Env:
         raise NotImplementedError("an environment needs a `step` method")
 
     async def close(self) -> None:
-        """Called once, however the trajectory ended."""
+        """Called once, however the episode ended."""
 
 
 @dataclass
@@ -81,7 +81,7 @@ class GYMScheduler(MultiTurnScheduler):
         if game := self._games.pop(infer_request.uuid, None):
             try:
                 await game.env.close()
-            except Exception as error:  # the trajectory is complete, and still good to train on
+            except Exception as error:  # the episode is complete, and still good to train on
                 logger.warning("An environment failed to close: %s", describe(error))
 
 

@@ -25,7 +25,7 @@ _SWIFT_ONLY = ("math_tip_trick", "math_tip_trick_multi_turn", "thinking_tips_sch
 
 
 class MultiTurnScheduler:
-    """One instance serves all trajectories at once. Any method may be a coroutine; the others run on threads."""
+    """One instance serves all episodes at once. Any method may be a coroutine; the others run on threads."""
 
     def __init__(self, infer_engine: Any = None, max_turns: int | None = None, *args: Any, **kwargs: Any) -> None:
         self.infer_engine, self.max_turns = infer_engine, max_turns
@@ -52,7 +52,7 @@ class MultiTurnScheduler:
         raise NotImplementedError("a scheduler needs a `step` method")
 
     async def on_trajectory_end(self, infer_request: Any) -> None:
-        """Release what the trajectory held, however it ended. ms-swift has no such hook."""
+        """Release what the episode held, however it ended. ms-swift has no such hook."""
 
     def prepare_response_continuation(self, response_choice: Any) -> tuple[list[int], list[int], list[float]]:
         """The reply's ids, loss mask and log-probs, for a `step` that adds to them."""
@@ -180,7 +180,7 @@ def _reply_ids(conversation: Conversation, result: dict[str, Any]) -> list[int]:
 def _apply(conversation: Conversation, messages: list[Message], result: dict[str, Any], goes_on: bool) -> None:
     count = len(conversation.messages)
     if len(messages) < count or messages[: count - 1] != conversation.messages[:-1]:
-        raise Failed("changed earlier messages. A trajectory is trained as one sequence, so it can only grow")
+        raise Failed("changed earlier messages. An episode is trained as one sequence, so it can only grow")
     before, reply, new = conversation.messages[-1]["content"], messages[count - 1], messages[count:]
     token_ids, loss_mask = result.get("response_token_ids"), result.get("response_loss_mask")
     # As in ms-swift, the ids decide what the model reads. Without them, only text added to the reply is encoded.
