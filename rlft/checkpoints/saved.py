@@ -2,7 +2,7 @@
 
 import hashlib
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
@@ -12,7 +12,7 @@ from typing import Any
 import xxhash
 
 from rlft.errors import UserError
-from rlft.files import read_json
+from rlft.files import read_json, write_json
 
 FORMAT_VERSION = 2
 MANIFEST, ARGS, HELD_OUT, STATE, PROGRESS = "checkpoint.json", "args.json", "held_out.json", "state", "progress.json"
@@ -65,6 +65,21 @@ class Saved:
         facts, options = read_json(path / MANIFEST), read_json(path / ARGS)
         return cls(path.resolve(), facts["step"], facts["batch"], facts["prompts"], facts.get("sources") or [], options)
 
+    def check(self, sources: Iterable[tuple[str, str]], share: Callable[[list], Iterable]) -> None:
+        """That a run goes on with the weights that it had. `share` picks this rank's files, so each is read once."""
+        for (name, fingerprint), before in zip(sources, self.sources, strict=False):
+            if fingerprint != before:
+                raise UserError(
+                    f"{self.path} was trained with other weights than {name} now holds. Put them back. "
+                    f'To go on with these on purpose, delete "sources" from {self.path / MANIFEST}.'
+                )
+        if path := _damaged(share(_listed(self.path, ".safetensors") + _listed(self.path / STATE, ".safetensors"))):
+            older = [p for step, p in checkpoints_in(self.path.parent).items() if step < self.step and not flaw(p)]
+            raise UserError(
+                f"Cannot resume from {self.path}: {path.name} is damaged, as its checksum shows. Copy it again"
+                + (f", or give --resume_from_checkpoint {older[-1]}" if older else ".")
+            )
+
 
 def _is_latest_state(path: Path) -> bool:
     """A run that has finished is never taken back to an earlier step, even if it saved only its weights."""
@@ -93,39 +108,44 @@ def flaw(path: Path) -> str | None:
         for name, size in files.items():
             if not (folder / name).is_file() or (folder / name).stat().st_size != size:
                 return f"{name} is missing or incomplete"
-    if broken := damaged(listed(path, ".json") | listed(path / STATE, ".json")):
-        return f"{broken[0].name} is missing or damaged"
+    if broken := _damaged(_listed(path, ".json") + _listed(path / STATE, ".json")):
+        return f"{broken.name} is missing or damaged"
     return None if has_progress else f"{PROGRESS} is missing"
 
 
 def check_files(folder: Path) -> None:
     """Of a checkpoint that serves as a model or an adapter. It may have been relieved of its held-out rows."""
-    if paths := damaged({path: checksum for path, checksum in listed(folder).items() if path.exists()}):
+    if broken := _damaged((path, checksum) for path, checksum in _listed(folder) if path.exists()):
         raise UserError(
-            f"{paths[0]} is damaged: its checksum is not the one that was saved. Copy it again, or use another "
+            f"{broken} is damaged: its checksum is not the one that was saved. Copy it again, or use another "
             f"checkpoint. If you changed it on purpose, delete {folder / MANIFEST}."
         )
 
 
-def listed(folder: Path, suffix: str = "") -> dict[Path, str]:
+def write_manifest(folder: Path, **facts: Any) -> None:
+    """Sizes show at once that a checkpoint was copied in part. Its configs and options may be edited."""
+    tensors = sorted(folder.glob("*.safetensors"))
+    checked = [*tensors, *folder.glob(HELD_OUT), *folder.glob(PROGRESS)]
+    with ThreadPoolExecutor() as pool:  # tensors come in files of 2 GiB, so threads keep a fast disk busy
+        sums = {path.name: checksum for path, checksum in zip(checked, pool.map(_checksum, checked), strict=True)}
+    write_json(folder / MANIFEST, facts | {"files": {p.name: p.stat().st_size for p in tensors}, "checksums": sums})
+
+
+def _listed(folder: Path, suffix: str = "") -> list[tuple[Path, str]]:
     """The checksums in a folder's manifest, if it has any, for its files of one kind."""
     with suppress(UserError, AttributeError):
         saved = read_json(folder / MANIFEST).get("checksums", {}).items()
-        return {folder / Path(name).name: checksum for name, checksum in saved if name.endswith(suffix)}
-    return {}
+        return [(folder / Path(name).name, checksum) for name, checksum in saved if name.endswith(suffix)]
+    return []
 
 
-def damaged(expected: Mapping[Path, str]) -> list[Path]:
-    return [path for path, found in checksums(expected).items() if found != expected[path]]
-
-
-def checksums(paths: Collection[Path]) -> dict[Path, str | None]:
-    """None for a file that cannot be read. Tensors come in files of 2 GiB, so threads keep a fast disk busy."""
+def _damaged(expected: Iterable[tuple[Path, str]]) -> Path | None:
+    """The first file that has another checksum, or cannot be read."""
     with ThreadPoolExecutor() as pool:
-        return dict(zip(paths, pool.map(_checksum, paths), strict=True))
+        jobs = [(path, checksum, pool.submit(_checksum, path)) for path, checksum in expected]
+    return next((path for path, checksum, job in jobs if job.exception() or job.result() != checksum), None)
 
 
-def _checksum(path: Path) -> str | None:
-    with suppress(OSError), path.open("rb", buffering=0) as file:
+def _checksum(path: Path) -> str:
+    with path.open("rb", buffering=0) as file:
         return hashlib.file_digest(file, xxhash.xxh3_64).hexdigest()  # type: ignore[arg-type]
-    return None

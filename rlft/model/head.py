@@ -24,9 +24,7 @@ class OutputLayer:
         """Read inside the model's forward, where sharded weights are whole."""
         weight, bias = self.linear.weight, self.linear.bias
         if self.vocabulary < len(weight):
-            return Head(
-                weight[: self.vocabulary], None if bias is None else bias[: self.vocabulary], self.scale, self.softcap
-            )
+            weight, bias = weight[: self.vocabulary], None if bias is None else bias[: self.vocabulary]  # type: ignore[assignment]
         return Head(weight, bias, self.scale, self.softcap)
 
 

@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -28,7 +27,7 @@ from rlft.errors import UserError
 from rlft.model.adapters import attach_adapter, read_adapter_config
 from rlft.model.origin import class_as_shipped, record_origin
 from rlft.model.quantised import finish_loading, quantisation_for, stored_quantisation
-from rlft.model.stops import end_token_ids, with_tokenizer_stops
+from rlft.model.stops import all_stops
 from rlft.model.transformers_private import find_file, find_json
 
 VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json")
@@ -107,13 +106,13 @@ def _take_prompting(tokenizer: PreTrainedTokenizerBase, adapter: str) -> None:
 
 def stop_token_ids(args: ModelArguments, tokenizer: PreTrainedTokenizerBase) -> tuple[int, ...]:
     """Every end token that the model, its adapter or the tokenizer declares, and the template's end of turn."""
-    return with_tokenizer_stops(_declared_stops(args, load_config(args)), tokenizer)
+    return all_stops(_declared_stops(args, load_config(args)), tokenizer)
 
 
-def _declared_stops(args: ModelArguments, config: PreTrainedConfig) -> tuple[int, ...]:
+def _declared_stops(args: ModelArguments, config: PreTrainedConfig) -> list[Any]:
     sources = [(args.model, args.model_revision), *((adapter, None) for adapter in args.adapters)]
-    generation = (SimpleNamespace(**find_json(name, "generation_config.json", revision)) for name, revision in sources)
-    return end_token_ids([config, config.get_text_config(), *generation])
+    files = [find_json(name, "generation_config.json", revision).get("eos_token_id") for name, revision in sources]
+    return files + [getattr(each, "eos_token_id", None) for each in (config, config.get_text_config())]
 
 
 def choose_dtype(args: ModelArguments, config: PreTrainedConfig, device: torch.device) -> torch.dtype:

@@ -22,6 +22,7 @@ from rlft.model.quantised import check_trainable, why_never_plain
 
 logger = logging.getLogger(__name__)
 
+ALL_LINEAR = "all-linear"
 # Their fused kernels read out_proj's weight directly, so peft refuses to adapt it.
 MAMBAS = frozenset({"mamba", "mamba2", "falcon_mamba", "falcon_h1", "nemotron_h"})
 EXPERT_LAYERS = ("gate_proj", "up_proj", "down_proj", "w1", "w2", "w3")  # peft finds fused experts by these names
@@ -117,7 +118,7 @@ def _all_linear(model: PreTrainedModel, excluded: str, resumed: Saved | None) ->
     chosen = {name for name, layer in layers.items() if isinstance(layer, nn.Linear | Conv1D) and layer in decoder}
     chosen = {name for name in chosen if not ROUTER.search(name)}
     if resumed and set(map(text_model_name, _adapted_in(resumed))) - set(map(text_model_name, chosen)):
-        return "all-linear"  # the first release left the choice to peft
+        return ALL_LINEAR  # the first release left the choice to peft
     others = (layers.keys() | dict(model.named_parameters()).keys()) - chosen
     short = {name.rpartition(".")[2] for name in chosen}
     return sorted(short if short.isdisjoint(name.rpartition(".")[2] for name in others) else chosen)
@@ -130,28 +131,29 @@ def _adapted_in(checkpoint: Saved) -> Iterator[str]:
 
 
 def _new_adapter(model: PreTrainedModel, tuner: TunerArguments, resumed: Saved | None) -> PeftModel:
-    by_default = tuner.target_modules == ("all-linear",)
+    named = [name for name in tuner.target_modules if name != ALL_LINEAR]
+    by_default = ALL_LINEAR in tuner.target_modules
+    _check_targets(model, named, also=EXPERT_LAYERS)
     excluded = "|".join(_excluded(model, by_default))
-    if not by_default:
-        _check_targets(model, tuner.target_modules, also=EXPERT_LAYERS)
+    linear = _all_linear(model, excluded, None if named else resumed) if by_default else []
     config = LoraConfig(
         task_type="CAUSAL_LM" if model.can_generate() else None,
         r=tuner.lora_rank,
         lora_alpha=tuner.lora_alpha,
         use_rslora=tuner.use_rslora,
-        target_modules=_all_linear(model, excluded, resumed) if by_default else list(tuner.target_modules),
+        target_modules=[*linear, *named] if named else linear,
         exclude_modules=excluded or None,
     )
     try:
         adapted = add_adapter(model, config)
     except ValueError as error:
         raise UserError(f"--target_modules: {str(error).split('Currently')[0][:300]}") from error
-    if not (by_default or config.target_parameters):
-        _check_targets(model, tuner.target_modules)
+    if not config.target_parameters:
+        _check_targets(model, named)
     return adapted
 
 
-def _check_targets(model: PreTrainedModel, targets: tuple[str, ...], also: tuple[str, ...] = ()) -> None:
+def _check_targets(model: PreTrainedModel, targets: list[str], also: tuple[str, ...] = ()) -> None:
     names = [f".{name}" for name, _ in model.named_modules()]
     if any(name.endswith(".experts") for name in names):
         names += [f".{name}" for name in also]

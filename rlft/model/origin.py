@@ -3,6 +3,7 @@
 import hashlib
 import re
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
@@ -16,6 +17,7 @@ from transformers import (
     PreTrainedConfig,
     PreTrainedModel,
 )
+from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, WEIGHTS_INDEX_NAME, WEIGHTS_NAME
 
 from rlft.arguments.model import ModelArguments
 from rlft.errors import UserError
@@ -24,13 +26,7 @@ from rlft.model.quantised import stored_quantisation
 from rlft.model.transformers_private import adopt_layout, find_file, find_json, mapped_tensors
 
 BASE_RECORD = "base_model.json"
-# In the order in which transformers looks for them.
-WEIGHT_FILES = (
-    "model.safetensors",
-    "model.safetensors.index.json",
-    "pytorch_model.bin",
-    "pytorch_model.bin.index.json",
-)
+WEIGHT_FILES = (SAFE_WEIGHTS_NAME, SAFE_WEIGHTS_INDEX_NAME, WEIGHTS_NAME, WEIGHTS_INDEX_NAME)  # as transformers looks
 # Not chat_template.json, which a processor would prefer to the template that training used.
 PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")
 TENSORS_PER_KIND, VALUES_PER_TENSOR = 64, 1024
@@ -39,7 +35,7 @@ TENSORS_PER_KIND, VALUES_PER_TENSOR = 64, 1024
 @dataclass(frozen=True)
 class Origin:
     sources: tuple[tuple[str, str], ...] = ()  # the name and fingerprint of the model, and then of each adapter
-    stop_token_ids: tuple[int, ...] = ()  # that its files declare
+    stops: Sequence[Any] = ()  # each `eos_token_id` that its files declare
     files: dict[str, dict[str, Any]] = field(default_factory=dict)  # the processor's
     unloaded: dict[str, Tensor] = field(default_factory=dict)  # such as an MTP head, as views of the mapped files
     block_size: tuple[int, ...] = ()  # of their scales, if they are quantised
@@ -72,9 +68,7 @@ def origin_of(model: nn.Module) -> Origin:
     return getattr(model, "rlft_origin", Origin())
 
 
-def record_origin(
-    model: PreTrainedModel, args: ModelArguments, config: PreTrainedConfig, stop_token_ids: tuple[int, ...]
-) -> None:
+def record_origin(model: PreTrainedModel, args: ModelArguments, config: PreTrainedConfig, stops: Sequence[Any]) -> None:
     """Call on a model that was just loaded. `config` is the stored one."""
     stored = _stored_tensors(args, getattr(config, "transformers_weights", None))
     unloaded = adopt_layout(model, stored)
@@ -85,7 +79,7 @@ def record_origin(
     paths = (find_file(args.model, name, args.model_revision) for name in PROCESSOR_FILES * is_multimodal)
     model.rlft_origin = Origin(
         ((args.model, fingerprint(stored)),),
-        stop_token_ids,
+        stops,
         {path.name: read_json(path) for path in paths if path},
         {name: stored[name] for name in parts if model.can_generate()},
         tuple(stored_quantisation(config).get("weight_block_size") or ()),

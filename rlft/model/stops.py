@@ -9,15 +9,10 @@ from transformers import PreTrainedTokenizerBase
 _REPLY = "Zyzzyva"
 
 
-def end_token_ids(declaring: Iterable[Any]) -> tuple[int, ...]:
-    """The `eos_token_id`s of these configs."""
-    declared = (getattr(each, "eos_token_id", None) for each in declaring)
-    ids = {i for entry in declared for i in (entry if isinstance(entry, list) else [entry])}
-    return tuple(sorted(i for i in ids if i is not None))
-
-
-def with_tokenizer_stops(declared: Iterable[int], tokenizer: PreTrainedTokenizerBase) -> tuple[int, ...]:
-    return tuple(sorted({*declared, *end_token_ids([tokenizer]), *_end_of_turn(tokenizer)}))
+def all_stops(declared: Iterable[Any], tokenizer: PreTrainedTokenizerBase) -> tuple[int, ...]:
+    """`declared` are values of `eos_token_id`: None, an id or a list."""
+    entries = (*declared, tokenizer.eos_token_id, _end_of_turn(tokenizer))
+    return tuple(sorted({i for entry in entries for i in (entry if isinstance(entry, list) else [entry])} - {None}))
 
 
 def _end_of_turn(tokenizer: PreTrainedTokenizerBase) -> list[int]:

@@ -19,7 +19,7 @@ from rlft.model.lora import TRAINED, breaks_tie, causal_lm
 from rlft.model.origin import BASE_RECORD, origin_of
 from rlft.model.quantised import plain_tensors
 from rlft.model.sharding import local_rows
-from rlft.model.stops import with_tokenizer_stops
+from rlft.model.stops import all_stops
 from rlft.model.weights import policy_weights, whole
 
 Named = Iterable[tuple[str, Tensor]]
@@ -98,7 +98,7 @@ def write_model(
             write_json(folder / name, content)
     if base.can_generate():
         generation = copy.deepcopy(base.generation_config)
-        generation.eos_token_id = list(with_tokenizer_stops(origin.stop_token_ids, tokenizer)) or None
+        generation.eos_token_id = list(all_stops(origin.stops, tokenizer)) or None
         generation.to_json_file(folder / "generation_config.json")  # save_pretrained refuses some published values
 
 

@@ -1,7 +1,7 @@
 """`rlft export`: a checkpoint as a plain model folder that prompts itself as in training."""
 
 import shutil
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -15,8 +15,8 @@ from rlft.arguments.templates import serving_template
 from rlft.checkpoints.saved import ARGS, HELD_OUT, MANIFEST, checkpoints_in
 from rlft.console import as_text, log_to_terminal
 from rlft.errors import RunError, UserError
-from rlft.files import draft_of, published, write_json
-from rlft.model.loading import choose_dtype, find_device, load_config, load_model, load_tokenizer
+from rlft.files import published, write_json
+from rlft.model.loading import load_model, load_tokenizer
 from rlft.model.lora import causal_lm
 from rlft.model.origin import origin_of
 from rlft.model.quantised import why_never_plain
@@ -36,20 +36,20 @@ def run(args: ExportArguments) -> Path:
     if checkpoints_in(target := Path(str(args.output_dir)).expanduser()):
         raise UserError(f"{target} holds a run, whose records an export would overwrite. Choose another --output_dir.")
     tokenizer = load_tokenizer(args.model)
-    # The precision that this machine trains in. Merging needs no GPU.
-    dtype = str(choose_dtype(args.model, load_config(args.model), find_device())).removeprefix("torch.")
-    model = load_model(replace(args.model, torch_dtype=dtype), torch.device("cpu"))  # type: ignore[arg-type]
+    model = load_model(args.model, torch.device("cpu"))  # in the precision that this machine trains in
     if reason := why_never_plain(model, origin_of(model).unloaded):
         raise UserError(f"{args.model.model} cannot be exported: {reason}. An adapter loads on it as it is, in peft.")
     try:
         (parent := target.resolve().parent).mkdir(parents=True, exist_ok=True)
         # Written aside first, so that a failed export leaves nothing that looks like a model.
         with TemporaryDirectory(".partial", ".export-", parent) as aside:
-            with published(whole := Path(aside, "model"), draft_of(whole)) as draft:
+            with published(whole := Path(aside, "model")) as draft:
+                draft.mkdir()
                 _write(draft, args, model, tokenizer)
             _move(whole, target)
     except (OSError, SafetensorError) as error:
         raise RunError(f"Cannot write {target}: {error}") from error
+    dtype = str(model.dtype).removeprefix("torch.")
     print(as_text(f"Saved a {dtype} model in {target}\nServe it with: rlft deploy --model {target}"))
     return target
 

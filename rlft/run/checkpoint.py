@@ -9,18 +9,7 @@ from typing import Any, Protocol
 
 from safetensors import SafetensorError
 
-from rlft.checkpoints.saved import (
-    ARGS,
-    FORMAT_VERSION,
-    HELD_OUT,
-    MANIFEST,
-    STATE,
-    Saved,
-    checkpoints_in,
-    damaged,
-    flaw,
-    listed,
-)
+from rlft.checkpoints.saved import ARGS, FORMAT_VERSION, HELD_OUT, STATE, Saved, write_manifest
 from rlft.data.sample import Sample
 from rlft.data.split import Split
 from rlft.errors import RunError, UserError
@@ -109,7 +98,7 @@ class Checkpoints:
             return progress
 
         with mesh.patient():
-            mesh.together(lambda: self._check(source))
+            mesh.together(lambda: source.check(self.state.sources(), mesh.share))
             return mesh.together(read).shared_out(mesh)
 
     def start_from(self, progress: Progress) -> None:
@@ -129,11 +118,11 @@ class Checkpoints:
 
     def _write(self, progress: Progress, samples: list[Sample], model: Named | None, state: Named | None) -> None:
         path = self.path(progress.step)
-        for name in run_folder.LOGS:
-            if (self.folder / name).exists():
-                flush(self.folder / name)
+        for log in run_folder.logs_in(self.folder):
+            flush(log)
         if model is not None:
-            with published(path, draft_of(path)) as draft:
+            with published(path) as draft:
+                draft.mkdir()
                 self.state.write_model(draft, model)
                 write_json(draft / ARGS, run_folder.describe(self.args))
                 write_json(draft / HELD_OUT, self.course.split.as_json())
@@ -143,9 +132,10 @@ class Checkpoints:
                 facts = {"step": progress.step, "batch": self.args.step_shape, "prompts": self.course.digest}
                 facts |= {name: getattr(self.course.schedule, name) for name in ("total_steps", "steps_per_epoch")}
                 sources = [fingerprint for _, fingerprint in self.state.sources()]
-                run_folder.write_manifest(draft, format_version=FORMAT_VERSION, **facts, sources=sources)
+                write_manifest(draft, format_version=FORMAT_VERSION, **facts, sources=sources)
         elif state is not None:  # a run with --save_only_model stops at a step that it has just saved
             with published(path / STATE, draft_of(path)) as draft:
+                draft.mkdir()
                 _write_state(draft, progress, samples, state)
 
     def _tidy(self, progress: Progress) -> None:
@@ -158,24 +148,8 @@ class Checkpoints:
         if best and is_news and (setback := outcome.setback(compared[0], best)):
             logger.warning("%s", setback)
 
-    def _check(self, source: Saved) -> None:
-        """That the run goes on with the weights that it had. The ranks share out the files, so each is read once."""
-        for (name, fingerprint), before in zip(self.state.sources(), source.sources, strict=False):
-            if fingerprint != before:
-                raise UserError(
-                    f"{source.path} was trained with other weights than {name} now holds. Put them back. "
-                    f'To go on with these on purpose, delete "sources" from {source.path / MANIFEST}.'
-                )
-        expected = listed(source.path, ".safetensors") | listed(source.path / STATE, ".safetensors")
-        if paths := damaged(dict(self.mesh.share(list(expected.items())))):
-            older = [p for step, p in checkpoints_in(source.path.parent).items() if step < source.step and not flaw(p)]
-            raise UserError(
-                f"Cannot resume from {source.path}: {paths[0].name} is damaged, as its checksum shows. Copy it again"
-                + (f", or give --resume_from_checkpoint {older[-1]}" if older else ".")
-            )
-
 
 def _write_state(folder: Path, progress: Progress, samples: list[Sample], tensors: Named) -> None:
     write_tensors(folder, "tensors", tensors)
     progress.write(folder, samples)
-    run_folder.write_manifest(folder)
+    write_manifest(folder)

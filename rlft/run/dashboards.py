@@ -6,11 +6,12 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
 
 from rlft.arguments.output import OutputArguments
+from rlft.arguments.training import TrainingArguments
 from rlft.errors import UserError
 from rlft.model.overrides import overridden
+from rlft.run.folder import describe
 
 Dashboard = Callable[[dict[str, float], int], None]
 
@@ -20,19 +21,7 @@ def check_dashboards(args: OutputArguments) -> None:
         raise UserError(f"--report_to {missing[0]} is not installed. Run: pip install {' '.join(missing)}")
 
 
-def open_dashboards(
-    args: OutputArguments, folder: Path, config: dict[str, Any], closing: ExitStack, first_step: int
-) -> list[Dashboard]:
-    return [
-        _tensorboard(folder, closing, first_step)
-        if name == "tensorboard"
-        else _hosted(name, args.run_name, folder, config, closing)
-        for name in args.report_to
-        if name != "none"
-    ]
-
-
-def _tensorboard(folder: Path, closing: ExitStack, first_step: int) -> Dashboard:
+def tensorboard(folder: Path, closing: ExitStack, first_step: int) -> Dashboard:
     from torch.utils.tensorboard import SummaryWriter
 
     stale_from = first_step + 1 if first_step else 0  # hides what an earlier attempt logged after its checkpoint
@@ -45,7 +34,7 @@ def _tensorboard(folder: Path, closing: ExitStack, first_step: int) -> Dashboard
     return log
 
 
-def _hosted(library: str, name: str | None, folder: Path, config: dict[str, Any], closing: ExitStack) -> Dashboard:
+def hosted(library: str, args: TrainingArguments, folder: Path, closing: ExitStack) -> Dashboard:
     """wandb and swanlab share these calls. Each reads its project and login from its own environment variables.
 
     Both would upload the command line, which may hold a key.
@@ -57,7 +46,7 @@ def _hosted(library: str, name: str | None, folder: Path, config: dict[str, Any]
         options = {"log_dir": str(folder / "swanlog"), "settings": module.Settings(probe={"runtime": False})}
     try:
         with overridden([(sys, "argv", sys.argv[:1])]):
-            module.init(name=name or str(folder), config=config, **options)
+            module.init(name=args.output.run_name or str(folder), config=describe(args), **options)
     except Exception as error:
         raise UserError(f"--report_to {library} could not start: {error}") from error
     closing.callback(module.finish)

@@ -16,24 +16,27 @@ from rlft.arguments.fields import Arguments
 from rlft.arguments.offline import OfflineArguments
 from rlft.arguments.parsing import to_dict
 from rlft.arguments.rlhf import RLHFArguments
-from rlft.checkpoints.saved import ARGS, HELD_OUT, MANIFEST, PROGRESS, Saved, checkpoints_in, checksums, runs_in
+from rlft.checkpoints.saved import ARGS, HELD_OUT, Saved, checkpoints_in, runs_in
 from rlft.errors import UserError
-from rlft.files import draft_of, flush, read_json, write_json
+from rlft.files import draft_of, flush, published, read_json
 
 logger = logging.getLogger(__name__)
 
 PACKAGES = ("rlft", "torch", "transformers", "trl", "peft", "datasets", "triton", "liger_kernel", "vllm", "lmdeploy")
-LOGS = ("logging.jsonl", "completions.jsonl")
+
+
+def logs_in(folder: Path) -> list[Path]:
+    return [folder / name for name in ("logging.jsonl", "completions.jsonl") if (folder / name).exists()]
 
 
 @contextmanager
 def claimed_folder(args: RLHFArguments | OfflineArguments, source: Saved | None) -> Iterator[Path]:
     """The run's folder, locked until the block or the process ends. A run resumed from output_dir stays in its own."""
     folder = Path(str(args.output.output_dir))
-    in_place = source is not None and source.path.parent in {path.resolve() for path in (folder, *runs_in(folder))}
+    in_place = source and {path.resolve(): path for path in (*runs_in(folder), folder)}.get(source.path.parent)
     try:
-        if source and in_place:
-            folder = folder if source.path.parent == folder.resolve() else folder / source.path.parent.name
+        if in_place:
+            folder = in_place
         elif args.output.add_version:
             folder = _new_version(folder)
         folder.mkdir(parents=True, exist_ok=True)
@@ -49,7 +52,7 @@ def claimed_folder(args: RLHFArguments | OfflineArguments, source: Saved | None)
             logger.warning("Cannot lock %s (%s), so nothing keeps a second run out of it.", folder, error.strerror)
         if args.checkpoint.resume_from_checkpoint == "auto" and Saved.newest_in(folder) not in (None, source):
             raise UserError(f"Another run saved a checkpoint in {folder} while this one was starting. Start it again.")
-        used = checkpoints_in(folder) or any((folder / name).exists() for name in LOGS)
+        used = checkpoints_in(folder) or logs_in(folder)
         if used and not in_place and args.checkpoint.resume_from_checkpoint != "auto":
             raise UserError(
                 f"{folder} already holds a run. Choose another --output_dir, or use --add_version true. "
@@ -72,7 +75,7 @@ def rewind(folder: Path, step: int, evaluated: bool) -> None:
     """Make the folder as it was at `step`. Whatever came later is set aside, and nothing is lost."""
     for draft in folder.glob(".checkpoint-*.partial"):
         _delete(draft)
-    logs = {log: _size_at(log, step, evaluated) for name in LOGS if (log := folder / name).exists()}
+    logs = {log: _size_at(log, step, evaluated) for log in logs_in(folder)}
     later = [path for saved_at, path in checkpoints_in(folder).items() if saved_at > step]
     if not later and all(size == log.stat().st_size for log, size in logs.items()):
         return
@@ -103,16 +106,6 @@ def _size_at(log: Path, step: int, evaluated: bool) -> int:
     return size
 
 
-def write_manifest(folder: Path, **facts: Any) -> None:
-    """Sizes show at once that a checkpoint was copied in part. Its configs and options may be edited."""
-    tensors = sorted(folder.glob("*.safetensors"))
-    found = checksums([*tensors, *folder.glob(HELD_OUT), *folder.glob(PROGRESS)])
-    sums = {path.name: checksum for path, checksum in found.items()}
-    if unread := [name for name, checksum in sums.items() if checksum is None]:
-        raise OSError(f"{unread[0]} cannot be read back")
-    write_json(folder / MANIFEST, facts | {"files": {p.name: p.stat().st_size for p in tensors}, "checksums": sums})
-
-
 def tidy(folder: Path, best: int | None, limit: int | None, kept: int | None = None) -> None:
     """Point `last` and `best`, then delete what is over the limit. Without a best step, the newest is the best."""
     if not (checkpoints := checkpoints_in(folder)):
@@ -123,7 +116,6 @@ def tidy(folder: Path, best: int | None, limit: int | None, kept: int | None = N
             _point(folder / name, checkpoints[step].name)
         except OSError as error:  # a mounted bucket has no links
             logger.warning("Cannot link %s to %s: %s", folder / name, checkpoints[step].name, error.strerror)
-    flush(folder)
     spare = [path for step, path in checkpoints.items() if step not in (last, best, kept)]
     for path in spare[: max(0, len(checkpoints) - limit)] if limit else ():
         _delete(path.rename(draft_of(path)))  # half a checkpoint never has a checkpoint's name
@@ -138,12 +130,11 @@ def _delete(folder: Path) -> None:
 
 
 def _point(link: Path, target: str) -> None:
-    draft = draft_of(link)
-    draft.unlink(missing_ok=True)
-    draft.symlink_to(target)
-    if link.exists() and not link.is_symlink():  # a copy of the run has followed the link
-        link.rename(_set_aside(link.parent) / link.name)
-    draft.replace(link)
+    with published(link) as draft:
+        draft.unlink(missing_ok=True)
+        draft.symlink_to(target)
+        if link.exists() and not link.is_symlink():  # a copy of the run has followed the link
+            link.rename(_set_aside(link.parent) / link.name)
 
 
 def _set_aside(folder: Path) -> Path:

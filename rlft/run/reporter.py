@@ -18,8 +18,7 @@ from tqdm import tqdm
 from tqdm.contrib.logging import logging_redirect_tqdm
 
 from rlft.model.overrides import overridden
-from rlft.run.dashboards import Dashboard, open_dashboards
-from rlft.run.folder import describe
+from rlft.run.dashboards import Dashboard, hosted, tensorboard
 from rlft.run.schedule import Schedule
 
 logger = logging.getLogger(__name__)
@@ -53,10 +52,12 @@ class Reporter:
         if self.is_main:
             hook = partial(self._on_thread_error, threading.excepthook)
             self._closing.enter_context(overridden([(threading, "excepthook", hook)]))
-            with self._dispensable():
-                self._dashboards = open_dashboards(
-                    args.output, self.folder, describe(args), self._closing, self._first_step
-                )
+            for name in args.output.report_to:
+                with self._dispensable():
+                    if name == "tensorboard":
+                        self._dashboards.append(tensorboard(self.folder, self._closing, self._first_step))
+                    elif name != "none":
+                        self._dashboards.append(hosted(name, args, self.folder, self._closing))
         # disable=None hides the bar in a log file, which gets a line per logging step instead.
         hidden, total = None if self.is_main else True, self.schedule.total_steps
         bar = tqdm(total=total, initial=self._first_step, unit="step", dynamic_ncols=True, disable=hidden)

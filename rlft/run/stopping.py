@@ -26,34 +26,26 @@ def saved_on_stop(checkpoints: Checkpoints, progress: Callable[[], Progress]) ->
     with checkpoints.mesh.signals.handled():
         try:
             yield
-        except CollectiveError:
-            _say_how_to_go_on(checkpoints)
-            raise
-        except (RunError, UserError):
-            _save(checkpoints, progress())
-            raise
-        except Interrupted as stop:
-            _save(checkpoints, progress())
+        except (RunError, UserError, Interrupted) as stop:
+            if not isinstance(stop, CollectiveError):  # saving needs every rank
+                _save(checkpoints, progress())
+            saved = checkpoints_in(checkpoints.folder)
+            if step := next((step for step in reversed(saved) if not flaw(saved[step])), None):
+                command = resume_command(checkpoints.args, saved[step])
+                logger.info("The run is saved up to step %d. To go on:\n  %s", step, command)
+            if not isinstance(stop, Interrupted):
+                raise
             raise (KeyboardInterrupt() if stop.number == signal.SIGINT else SystemExit(128 + stop.number)) from None
 
 
 def _save(checkpoints: Checkpoints, progress: Progress) -> None:
     if not progress.step:
         logger.info("No step had finished, so there is nothing to save.")
-        return
-    if not checkpoints.has_failed:
+    elif not checkpoints.has_failed:
         try:
             checkpoints.save(progress, resumable=True)
         except RunError as error:  # what stopped the run is still to be reported
             logger.warning("%s", error)
-    _say_how_to_go_on(checkpoints)
-
-
-def _say_how_to_go_on(checkpoints: Checkpoints) -> None:
-    for step, path in reversed(checkpoints_in(checkpoints.folder).items()):
-        if not flaw(path):
-            logger.info("The run is saved up to step %d. To go on:\n  %s", step, resume_command(checkpoints.args, path))
-            return
 
 
 def resume_command(args: RLHFArguments | OfflineArguments, checkpoint: Path) -> str:
@@ -69,7 +61,5 @@ def resume_command(args: RLHFArguments | OfflineArguments, checkpoint: Path) -> 
         variables["NNODES"] = str(ranks // per_node)
         variables |= {name: os.environ.get(name, "") for name in ("MASTER_ADDR", "MASTER_PORT")} | {"NODE_RANK": "0"}
     words = [f"{name}={shlex.quote(value)}" for name, value in variables.items()]
-    words.append(
-        shlex.join(["rlft", command, str(checkpoint.parent / ARGS), "--resume_from_checkpoint", str(checkpoint)])
-    )
+    words += ["rlft", command, shlex.join([str(checkpoint.parent / ARGS), "--resume_from_checkpoint", str(checkpoint)])]
     return " ".join(words) + "  # on each machine, with its own NODE_RANK" * (ranks > per_node)

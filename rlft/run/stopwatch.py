@@ -5,6 +5,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from time import perf_counter
 
+PHASES = ("rollout", "reward", "score", "update", "sync")
+
 
 class Stopwatch:
     def __init__(self) -> None:
@@ -19,6 +21,4 @@ class Stopwatch:
     def take(self) -> dict[str, float]:
         """The times since the last call, as metrics."""
         seconds, self._seconds = self._seconds, defaultdict(float)
-        return {
-            f"time/{phase}": seconds[phase] for phase in ("sync", "rollout", "reward", "score", "update") if seconds
-        }
+        return {f"time/{phase}": seconds[phase] for phase in PHASES if seconds}

@@ -9,12 +9,13 @@ import pytest
 import torch
 from peft import LoraConfig
 from safetensors.torch import load_file, save_file
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, EetqConfig, FbgemmFp8Config
+from transformers.quantizers import AutoHfQuantizer
 
 import rlft
 from rlft.arguments.deploy import DeployArguments
 from rlft.arguments.infer import InferArguments
-from rlft.arguments.model import ModelArguments
+from rlft.arguments.model import ModelArguments, TunerArguments
 from rlft.arguments.rlhf import RLHFArguments
 from rlft.backends.transformers.reference import make_reference
 from rlft.backends.transformers.teacher import load_teacher
@@ -22,6 +23,7 @@ from rlft.checkpoints.jobs import parse_job
 from rlft.errors import UserError
 from rlft.model import loading, lora
 from rlft.model.origin import BASE_RECORD, fingerprint
+from rlft.model.quantised import why_never_plain
 from rlft.pipelines import infer
 from tests.saving.shipped import rewrite, ship, stored
 from tests.saving.trips import assert_same, brief, exported, load, logits, save_peft, teach, train
@@ -196,3 +198,15 @@ def test_what_could_not_be_saved_whole_is_refused_before_training(tmp_path, caps
     rewrite(base, stored(base), quantization_config={"quant_method": "novelty"})
     with pytest.raises(UserError, match="Cannot read how"):
         train(base, tmp_path / "unknown")
+
+
+def test_weights_that_stay_quantised_train_only_if_their_quantizer_can():
+    """Their kernels need a GPU, so a plain model carries the quantizer."""
+    model = make_model("llama")
+    model.is_quantized, model.hf_quantizer = True, AutoHfQuantizer.from_config(FbgemmFp8Config())
+    with pytest.raises(UserError, match="fbgemm_fp8 weights pass no gradient back"):
+        lora.make_trainable(model, TunerArguments(tuner_type="lora"), seed=0)
+    model.hf_quantizer = AutoHfQuantizer.from_config(EetqConfig())
+    assert why_never_plain(model, {}) == "its eetq weights cannot be dequantised"
+    with pytest.raises(UserError, match="needs --tuner_type lora"):
+        lora.make_trainable(model, TunerArguments(tuner_type="full"), seed=0)

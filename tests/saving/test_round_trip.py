@@ -16,6 +16,7 @@ from tests.tiny import EOS
 pytestmark = pytest.mark.filterwarnings("error:Found missing adapter keys")
 
 TUNERS = {"full": dict(tuner_type="full"), "lora": {}, "rslora": dict(use_rslora=True)}
+TUNERS["more"] = dict(target_modules=["all-linear", "embed_tokens"])
 TUNERS["experts"] = dict(target_modules=["q_proj", "gate_proj", "up_proj", "down_proj"])
 TUNERS["mixtral's"] = dict(target_modules=["q_proj", "w1", "w2", "w3"])
 STARTS = {
@@ -25,7 +26,7 @@ STARTS = {
 CASES = [
     *((name, kind) for name in SHIPPED for kind in ("lora", "full")),
     *(("llama", "rslora"), ("moe", "experts"), ("moe-fp8", "experts"), ("tied", "embedding"), ("bnb", "lora")),
-    ("mixtral", "mixtral's"),
+    *(("mixtral", "mixtral's"), ("llama", "more")),
     *((name, "dora") for name in ("llama", "fp8", "bnb")),
 ]
 UNTRAINED = ("mtp.", "visual.", "vision_", "multi_modal_projector.", "layers.8.")

@@ -45,7 +45,7 @@ class ModelState:
     teacher: nn.Module | None = None
 
     def sources(self) -> list[tuple[str, str]]:
-        models = self.model, self.reference and self.reference.model, self.teacher
+        models = self.model, self.reference.model if self.reference else None, self.teacher
         return [source for model in models if model is not None for source in origin_of(model).sources]
 
     def counters(self) -> dict[str, Any]:

@@ -1,7 +1,6 @@
 """Pick groups from a run's `completions.jsonl`. It is sorted by step, so a file of any size takes a few seeks."""
 
 import math
-import mmap
 import os
 from bisect import bisect_left
 from collections.abc import Iterator, Sequence
@@ -9,7 +8,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import groupby, islice, takewhile
 from pathlib import Path
-from typing import Any
+from statistics import fmean
+from typing import IO, Any
 
 from rlft.run.report.metrics import read_record
 
@@ -23,35 +23,23 @@ Record = dict[str, Any]
 
 
 @dataclass(frozen=True)
-class ShownCompletion:
-    text: str
-    rewards: dict[str, Any]
-    advantage: Any
-    finish_reason: str
-
-
-@dataclass(frozen=True)
 class Group:
     prompt: str
-    completions: list[ShownCompletion]
+    completions: list[Record]
     hidden: int  # completions past GROUP_LIMIT
 
     @property
     def size(self) -> int:
-        return len(self.prompt) + sum(len(each.text) + MARKUP for each in self.completions)
+        return len(self.prompt) + sum(len(each["completion"]) + MARKUP for each in self.completions)
 
     @property
     def mean_rewards(self) -> dict[str, float]:
-        scores: dict[str, list[float]] = {}
-        for completion in self.completions:
-            for name, value in completion.rewards.items():
-                if isinstance(value, int | float):
-                    scores.setdefault(name, []).append(value)
-        return {name: sum(values) / len(values) for name, values in scores.items()}
+        scores = [(k, v) for each in self.completions for k, v in each["rewards"].items() if isinstance(v, int | float)]
+        return {name: fmean(value for key, value in scores if key == name) for name in dict(scores)}
 
     @property
     def has_signal(self) -> bool:
-        return any(each.advantage for each in self.completions)
+        return any(each["advantage"] for each in self.completions)
 
 
 @dataclass(frozen=True)
@@ -73,58 +61,48 @@ class Step:
 
 def read_steps(path: Path, wanted: Sequence[int], budget: int) -> tuple[list[Step], bool]:
     """The wanted steps, or else an even spread, in about `budget` characters; and whether those are all the steps."""
-    if not path.is_file() or not path.stat().st_size:
+    if not path.is_file():
         return [], True
-    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
-        present = list(islice(_step_numbers(content), STEPS_SHOWN + 1))
-        if wanted:
-            numbers = sorted(set(wanted))
-        elif len(present) > STEPS_SHOWN:
-            numbers = _spread(content, present[0])
-        else:
-            numbers = present
-        steps = [_read_step(content, number, budget // len(numbers)) for number in numbers]
-    return [step for step in steps if step.groups], set(present) <= set(numbers) and len(present) <= STEPS_SHOWN
+    with path.open("rb") as file:
+        present = list(islice(_step_numbers(file), STEPS_SHOWN + 1))
+        numbers = sorted(set(wanted or (present if len(present) <= STEPS_SHOWN else _spread(file, present[0]))))
+        steps = [_read_step(file, number, budget // len(numbers)) for number in numbers]
+    return [step for step in steps if step.groups], set(present) <= set(numbers)
 
 
-def _records(content: mmap.mmap, offset: int) -> Iterator[Record]:
+def _records(file: IO[bytes], offset: int) -> Iterator[Record]:
     """The sound lines that begin at or after a byte offset."""
+    file.seek(max(0, offset - 1))
     if offset:
-        offset = content.find(b"\n", offset - 1) + 1 or len(content)
-    while offset < len(content):
-        end = content.find(b"\n", offset) + 1 or len(content)
-        if record := read_record(content[offset:end]):
-            yield record
-        offset = end
+        file.readline()
+    return filter(None, map(read_record, file))
 
 
-def _step_at(content: mmap.mmap, offset: int) -> float:
-    return next((record["step"] for record in _records(content, offset)), math.inf)
+def _step_at(file: IO[bytes], offset: int) -> Any:
+    return next((record["step"] for record in _records(file, offset)), math.inf)
 
 
-def _offset_of(content: mmap.mmap, step: float) -> int:
-    return bisect_left(range(len(content)), step, key=lambda offset: _step_at(content, offset))
+def _offset_of(file: IO[bytes], step: float) -> int:
+    return bisect_left(range(file.seek(0, os.SEEK_END)), step, key=lambda offset: _step_at(file, offset))
 
 
-def _step_numbers(content: mmap.mmap) -> Iterator[int]:
-    step = _step_at(content, 0)
-    while step < math.inf:
-        yield int(step)
-        step = _step_at(content, _offset_of(content, step + 1))
+def _step_numbers(file: IO[bytes]) -> Iterator[int]:
+    step = -1
+    while (step := _step_at(file, _offset_of(file, step + 1))) < math.inf:
+        yield step
 
 
-def _spread(content: mmap.mmap, first: int) -> list[int]:
-    last = _step_at(content, _offset_of(content, math.inf) - 1)
+def _spread(file: IO[bytes], first: int) -> set[int]:
+    last = _step_at(file, _offset_of(file, math.inf) - 1)
     targets = (first + (last - first) * i // (STEPS_SHOWN - 1) for i in range(STEPS_SHOWN))
-    found = {_step_at(content, _offset_of(content, target)) for target in targets}
-    return sorted(int(step) for step in found - {math.inf})
+    return {_step_at(file, _offset_of(file, target)) for target in targets} - {math.inf}
 
 
-def _read_step(content: mmap.mmap, number: int, budget: int) -> Step:
-    records = takewhile(lambda record: record["step"] == number, _records(content, _offset_of(content, number)))
+def _read_step(file: IO[bytes], number: int, budget: int) -> Step:
+    records = takewhile(lambda record: record["step"] == number, _records(file, _offset_of(file, number)))
     groups: list[Group] = []
-    for _, members in groupby(records, key=lambda record: (record.get("group"), record.get("prompt"))):
-        group = _read_group(members)
+    for (_, prompt), members in groupby(records, key=lambda record: (record.get("group"), record.get("prompt", ""))):
+        group = Group(_shorten(prompt), [*map(_shown, islice(members, GROUP_LIMIT))], len([*members]))  # noqa: B031
         budget -= group.size
         if groups and budget < 0:
             return Step(number, groups, whole=False)
@@ -132,18 +110,11 @@ def _read_step(content: mmap.mmap, number: int, budget: int) -> Step:
     return Step(number, groups, whole=True)
 
 
-def _read_group(members: Iterator[Record]) -> Group:
-    records = list(islice(members, GROUP_LIMIT))
-    completions = [
-        ShownCompletion(
-            text=_shorten(record.get("completion", "")),
-            rewards=record["rewards"] if isinstance(record.get("rewards"), dict) else {},
-            advantage=record.get("advantage"),
-            finish_reason=str(record.get("finish_reason")),
-        )
-        for record in records
-    ]
-    return Group(_shorten(records[0].get("prompt", "")), completions, hidden=sum(1 for _ in members))
+def _shown(record: Record) -> Record:
+    """The fields that the page reads, whatever the line holds."""
+    rewards = record["rewards"] if isinstance(record.get("rewards"), dict) else {}
+    plain = {name: record.get(name) for name in ("advantage", "finish_reason")}
+    return plain | {"completion": _shorten(record.get("completion", "")), "rewards": rewards}
 
 
 def _shorten(value: Any) -> str:

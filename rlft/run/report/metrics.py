@@ -8,10 +8,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from rlft.run.stopwatch import PHASES
+
 PARSED_BYTES = 12 << 20  # a larger log is sampled
 END_BYTES = 4 << 10  # but its lines this near to an end are all read
 LARGEST = 1e100  # keeps the arithmetic of an axis finite
-PHASES = ("rollout", "reward", "score", "update", "sync")
 
 Points = list[tuple[float, float]]
 

@@ -11,7 +11,8 @@ import jinja2
 from rlft.errors import UserError
 from rlft.run.report import charts
 from rlft.run.report.completions import STEPS_SHOWN, Step, read_steps
-from rlft.run.report.metrics import PHASES, Metrics, read_metrics
+from rlft.run.report.metrics import Metrics, read_metrics
+from rlft.run.stopwatch import PHASES
 
 LOG = "logging.jsonl"
 MAX_RUNS = 16
@@ -26,7 +27,6 @@ CLOCKS = {"epoch", "elapsed_time", "remaining_time"}  # not worth a chart
 
 @dataclass(frozen=True)
 class ReportedRun:
-    folder: Path
     name: str
     options: dict[str, Any]
     metrics: Metrics
@@ -73,7 +73,7 @@ def _read_run(folder: Path, folders: list[Path], steps: Sequence[int]) -> Report
         options = {}
         metrics.notes.append("args.json is missing or damaged, so the options are not shown.")
     shown, every_step = read_steps(folder / "completions.jsonl", steps, TEXT_BUDGET // len(folders))
-    return ReportedRun(folder, _short_name(folder, folders), options, metrics, shown, every_step)
+    return ReportedRun(_short_name(folder, folders), options, metrics, shown, every_step)
 
 
 def _short_name(folder: Path, folders: list[Path]) -> str:
