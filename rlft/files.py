@@ -23,31 +23,32 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def write_json(path: Path, content: Any) -> None:
-    draft = draft_of(path)
     text = json.dumps(content, indent=2, ensure_ascii=False) + "\n"
-    draft.write_text(text, encoding="utf-8", errors="backslashreplace")  # which is how JSON writes a lone surrogate
-    draft.replace(path)
+    with published(path) as draft:
+        draft.write_text(text, encoding="utf-8", errors="backslashreplace")  # as JSON writes a lone surrogate
 
 
 @contextmanager
-def published(target: Path, draft: Path) -> Iterator[Path]:
-    """What the block writes to `draft` becomes `target` all at once, when it is on the disk, or else is removed."""
+def published(target: Path, draft: Path | None = None) -> Iterator[Path]:
+    """The file, folder or link that the block makes becomes `target` once it is on the disk, or is removed."""
+    draft = draft or draft_of(target)
     try:
-        draft.mkdir()
         yield draft
-        for path in draft.rglob("*.safetensors"):  # which safetensors makes private
-            with suppress(OSError):  # a mounted bucket has no modes
-                path.chmod(draft.stat().st_mode & 0o666)
-        for path in (*draft.rglob("*"), draft):
+        for path in (*([] if draft.is_symlink() else draft.rglob("*")), draft):
+            if path.suffix == ".safetensors":  # which safetensors makes private
+                with suppress(OSError):  # a mounted bucket has no modes
+                    path.chmod(draft.stat().st_mode & 0o666)
             flush(path)
-        draft.rename(target)
+        draft.replace(target)
         flush(target.parent)
     finally:
         shutil.rmtree(draft, ignore_errors=True)
+        with suppress(OSError):
+            draft.unlink()
 
 
-def draft_of(checkpoint: Path) -> Path:
-    return checkpoint.with_name(f".{checkpoint.name}.partial")
+def draft_of(path: Path) -> Path:
+    return path.with_name(f".{path.name}.partial")
 
 
 def flush(path: Path) -> None:
