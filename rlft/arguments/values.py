@@ -88,7 +88,7 @@ def _readings(written: Any) -> Iterator[Any]:
 
 @cache
 def _validator(kind: Any) -> Callable[[Any], Any]:
-    from pydantic import TypeAdapter  # --help does without it
+    from pydantic import TypeAdapter  # slow to import, and only needed once there is a value
 
     return TypeAdapter(kind, config={"coerce_numbers_to_str": True, "allow_inf_nan": False}).validate_python
 

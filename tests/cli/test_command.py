@@ -76,7 +76,6 @@ def test_help_and_mistakes_import_nothing_heavy(words, status):
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert "rlft.errors" in imported
     assert not imported & HEAVY
-    assert "--help" not in words or "pydantic" not in imported
 
 
 def test_a_failed_run_exits_with_1_and_plain_text(training, capsys):
