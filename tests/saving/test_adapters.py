@@ -28,7 +28,7 @@ from rlft.pipelines import infer
 from tests.saving.shipped import rewrite, ship, stored
 from tests.saving.trips import assert_same, brief, exported, load, logits, save_peft, teach, train
 from tests.tiny import make_model, save_model
-from tests.trainer.runs import read_log, save_adapter
+from tests.trainer.runs import read_log
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 CPU = torch.device("cpu")
@@ -122,8 +122,11 @@ def test_an_adapter_knows_its_base(tmp_path):
 
 @pytest.mark.parametrize("flag", ["adapters", "ref_model", "ref_adapters", "teacher_model", "teacher_adapters"])
 def test_a_resume_needs_the_weights_of_every_model_and_adapter(model_dir, tmp_path, flag):
-    given, is_adapter = tmp_path / "given", flag.endswith("adapters")
-    save_adapter(model_dir, given) if is_adapter else shutil.copytree(model_dir, given)
+    given = tmp_path / "given"
+    if flag.endswith("adapters"):
+        save_peft(load(model_dir), LoraConfig(**Q), given)
+    else:
+        shutil.copytree(model_dir, given)
     job = brief(model_dir, tmp_path, beta=0.1, resume_from_checkpoint="auto", **{flag: str(given)})
     job |= dict(teacher_model=model_dir) if flag == "teacher_adapters" else {}
     rlft.rlhf(**job)
