@@ -36,7 +36,7 @@ class RewardModel:
     def _model(self) -> Any:
         dtype = torch.float32 if self._device.type == "cpu" else "auto"
         return AutoModelForSequenceClassification.from_pretrained(
-            self._name, dtype=dtype, device_map={"": self._device}, **self._source
+            self._name, dtype=dtype, device_map={"": self._device}, use_kernels=False, **self._source
         ).eval()
 
     def _encode(self, messages: list[dict]) -> list[int]:
