@@ -78,8 +78,8 @@ class Progress:
 
 
 def _sample(arrays: dict[str, Any]) -> Sample:
-    prefixes = {name: Prefix.of(arrays.pop(saved).tolist()) for name, saved in _PREFIXES.items() if saved in arrays}
-    return Sample.of(**arrays | prefixes)
+    arrays |= {name: Prefix.of(arrays.pop(saved).tolist()) for name, saved in _PREFIXES.items() if saved in arrays}
+    return Sample.of(**arrays)
 
 
 def _upgraded(saved: dict[str, Any]) -> dict[str, Any]:

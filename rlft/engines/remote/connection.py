@@ -4,7 +4,7 @@ import ssl
 import time
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from http import HTTPStatus
 from typing import Any
 
@@ -90,7 +90,7 @@ class Connection:
     def stage(self, table: TensorTable) -> None:
         """Take the server over, and have it make room for updates of this table."""
         self._release()
-        handle = Handle(**self.call("POST", "/rlft/staging", json=asdict(table)) | {"table": table})
+        handle = replace(Handle(**self.call("POST", "/rlft/staging", json=asdict(table))), table=table)
         self.token = handle.token
         with suppress(OSError):  # on another machine
             self.sink = Staging(handle, pin=torch.cuda.is_available())
