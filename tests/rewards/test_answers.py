@@ -1,4 +1,4 @@
-"""The cases in answers.jsonl and more_answers.jsonl are model-labelled."""
+"""The cases in the .jsonl files are model-labelled."""
 
 import itertools
 import json
@@ -49,7 +49,7 @@ def paid(check, pairs):
     return [pair for pair, score in zip(pairs, scores, strict=True) if score]
 
 
-@pytest.mark.parametrize("name", ["answers.jsonl", "more_answers.jsonl"])
+@pytest.mark.parametrize("name", ["answers.jsonl", "more_answers.jsonl", "hedges.jsonl"])
 def test_labelled_cases(check, name):
     cases = [json.loads(line) for line in Path(__file__).with_name(name).read_text().splitlines()]
     pairs = [(case["gold"], case["reply"]) for case in cases]

@@ -8,7 +8,7 @@ from typing import Any
 
 from rlft.rewards.answers.finding import Answer, final_answer
 from rlft.rewards.answers.kinds import Gold, Verdict, gold_answers
-from rlft.runtime.workers import Failed, Worker, in_background
+from rlft.runtime.workers import Failed, Worker, WorkerPool, in_parallel
 
 CHECK_SECONDS = 10.0  # per answer: sympy never returns from some, such as 9^9^9^9
 _PAIRS_PER_WORKER = 16
@@ -23,13 +23,16 @@ def _make_verifier() -> Callable[[_Pair], bool]:
 
 
 def _verdict(gold: Gold, answer: Answer) -> Verdict:
-    if len(answer) == 1:
-        given = answer[0].text
+    claims, rest = answer
+    if not claims or (rest and gold.is_contested(rest)):
+        return False
+    if len(claims) == 1:
+        given = claims[0].text
         if given == gold.text:
             return True
         if given.isdigit() and gold.text.isdigit() and (given + gold.text).isascii():
             return given.lstrip("0") == gold.text.lstrip("0")
-    return bool(answer) and gold.check(answer)
+    return gold.check(claims)
 
 
 class AnswerChecker:
@@ -37,9 +40,8 @@ class AnswerChecker:
 
     def __init__(self, max_workers: int | None = None, seconds: float = CHECK_SECONDS) -> None:
         per_rank = (os.cpu_count() or 1) // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-        self._max_workers = max_workers or max(1, min(8, per_rank))
+        self._pool = WorkerPool(max_workers or max(1, min(8, per_rank)), _make_verifier, exit_seconds=0)
         self._seconds = seconds
-        self._workers: list[Worker] = []
         self._in_use = threading.Lock()  # schedulers call from many threads
         self.given_up: list[int] = []  # completions of the last call that scored 0 because their check was stopped
 
@@ -77,12 +79,8 @@ class AnswerChecker:
 
         todo, equal = list(dict.fromkeys(pairs)), dict[_Pair, bool]()
         queue = iter(todo)
-        wanted = min(self._max_workers, math.ceil(len(todo) / _PAIRS_PER_WORKER))
-        self._workers += [Worker(_make_verifier, exit_seconds=0) for _ in range(wanted - len(self._workers))]
-        for future in [in_background(drain, worker) for worker in self._workers[: len(todo)]]:
-            future.result()
+        in_parallel(drain, self._pool.at_least(math.ceil(len(todo) / _PAIRS_PER_WORKER))[: len(todo)])
         return equal
 
     def close(self) -> None:
-        while self._workers:
-            self._workers.pop().close()
+        self._pool.close()

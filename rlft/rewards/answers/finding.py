@@ -18,7 +18,8 @@ class Claim(NamedTuple):
     form: Literal["whole", "lead", "prose"]
 
 
-Answer = tuple[Claim, ...]
+Claims = tuple[Claim, ...]
+Answer = tuple[Claims, str]  # with what the text goes on to say
 _Span = tuple[int, int, str]  # where a mark begins and ends, and what it holds
 
 _BRACE = re.compile(r"(?<!\\)[{}]")
@@ -41,16 +42,9 @@ _LINE = re.compile(
 _WORKING = re.compile(r"(?:to \w+ th|first\b,|let\b|we (?:need|can|first)|step \d|首先|设|解)", re.IGNORECASE)
 _COMMENT = re.compile(r"[a-z]{2,} [a-z]|[a-z]{5}|(?:正确|合理|对)的")  # as in "this answer is reasonable"
 _RETRACTION = re.compile(
-    r"(?:(?<=[.!?\n,;])|\bbut)\s{0,3}(?:no,? )?(?:wait|actually|scratch that|correction|oops)\b ?[,.:!]"
+    r"(?:(?<=[.!?\n,;])|\bbut)\s{0,3}(?:no(?=,)|wait|actually|scratch that|correction|oops)\b ?[,.:!]"
     r"|\b(?:that|this|it|which)(?: answer)?(?:'s| is| was) (?:wrong|incorrect|not (?:right|correct)|a mistake)"
     r"|^[\s$*\\)\]]{0,9}is (?:wrong|incorrect|not)\b|(?<=[。，\n])(?:等等|不对)",
-    re.IGNORECASE,
-)
-_ALTERNATIVE = re.compile(
-    r"^[\s$*\\)\](（.,;。，]{0,12}(?:or\b|或者?是?)|(?<=[.\n] )alternatively,? (?=\W{0,9}\d)|^\W{0,9}(?:maybe|perhaps)"
-    r"|\b(?:could|might|may) also be\b|\b(?:it|answer) (?:could|might|may) be\b|也(?:可能|许)是"
-    r"|\balso (?:correct|right|possible)"
-    r"|^[ $*]{0,4}[,;、\n][\s$*]{0,4}(?=(?:-?\d+(?:\.\d+)?|(?-i:[A-J]))(?:[,;\n]|\.?$))",  # it heads a list
     re.IGNORECASE,
 )
 _BEFORE = re.compile(r"(?:(\S+),? or|(\S+)或者?|(?:^|\n|[,:] |is |are )(-?[\d.]+)[,;]|\bnot|n't|不是)[\s$*\\(\[]*$")
@@ -70,65 +64,55 @@ def final_answer(text: str, cut_off: bool = False) -> Answer:
     if text.isdigit():
         return _as_it_is(text)
     for opening, closing in _TAGS:
-        if claims := _marked(text, _blocks(text, opening, closing), _narrowed):
-            return claims
-    claims = _narrowed(text, "prose")
-    return () if cut_off and claims[0].form == "prose" else claims
+        if answer := _marked(text, _blocks(text, opening, closing), _narrowed):
+            return answer
+    answer = _narrowed(text, "prose")
+    return ((), "") if cut_off and answer[0][0].form == "prose" else answer
 
 
 def _narrowed(text: str, form: Literal["whole", "prose"] = "whole") -> Answer:
-    if "#" in text and "####" in text:
-        before, _, after = text.rpartition("####")
-        line, _, rest = after.strip().partition("\n")
-        is_heading = rest and (not line[0].isdigit() or " " in line.strip())  # in Markdown
-        if line and not is_heading:
-            return _marked(text, _hash_lines(before, len(text) - len(rest), line), _narrowed)
-    if "\\" in text and (claims := _marked(text, _boxes(text), _as_it_is)):
-        return claims
     if text.isdigit():
         return _as_it_is(text)
+    if "#" in text and (answer := _marked(text, _hash_lines(text), _narrowed)):
+        return answer
+    if "\\" in text and (answer := _marked(text, _boxes(text), _as_it_is)):
+        return answer
     if form == "whole" and len(text) > MAX_CHARS:
-        return (Claim("", form),)
+        return _as_it_is(text)
     text = _RETRACTION.split(text[-MAX_CHARS:])[-1]
-    return _marked(text, _statements(text), _as_lead) or (Claim(text.strip(), form),)
+    return _marked(text, _statements(text), _as_lead) or ((Claim(text.strip(), form),), "")
 
 
 def _as_it_is(text: str) -> Answer:
-    return (Claim(text.strip() if len(text) <= MAX_CHARS else "", "whole"),)
+    return (Claim(text.strip() if len(text) <= MAX_CHARS else "", "whole"),), ""
 
 
 def _as_lead(text: str) -> Answer:
-    return (Claim(text, "lead"),)
+    return (Claim(text, "lead"),), ""
 
 
-def _marked(text: str, spans: Iterator[_Span], read: Callable[[str], Answer]) -> Answer:
+def _marked(text: str, spans: Iterator[_Span], read: Callable[[str], Answer]) -> Answer | None:
     """The last of `spans`, which run backwards, with every rival that the text leaves standing beside it."""
     if (last := next(spans, None)) is None:
-        return ()
+        return None
     start, end, inside = last
-    claims = read(inside)
+    claims, rest = read(inside)
     for _, (begins, ends, earlier) in zip(range(_MAX_MARKS), spans, strict=False):
         gap = text[max(ends, start - 300) : start]
         if earlier != inside and _MOVES_ON.search(gap) and not _HEDGES.search(gap[-60:]):
             break
-        claims, start = read(earlier) + claims, begins
+        claims, start = read(earlier)[0] + claims, begins
     lead_in = text[max(0, start - 40) : start]
     if lead_in.rstrip(" \n$*\\([").endswith(_RIVAL_ENDINGS) and (before := _BEFORE.search(lead_in)):
         claims = (Claim("".join(before.groups("")), "prose"), *claims)
-    if len(text) - end > 3:
-        claims = _with_afterthoughts(claims, text[end : end + MAX_CHARS], restated=read is not _as_lead)
-    return claims if len(claims) == 1 else tuple(dict.fromkeys(claims))
-
-
-def _with_afterthoughts(claims: Answer, rest: str, restated: bool) -> Answer:
-    *taken_back, rest = _RETRACTION.split(rest)
-    if taken_back:
-        return _narrowed(rest, "prose")
-    if other := _ALTERNATIVE.search(rest):
-        claims += _as_lead(_line_at(rest, other.end())[2])
-    if restated and (later := next(_statements(rest), None)) and not _COMMENT.match(later[2]):
-        claims += _as_lead(later[2])
-    return claims
+    if (after := text[end : end + MAX_CHARS]).strip(" \n$*.。\\)]"):
+        *taken_back, after = _RETRACTION.split(after)
+        if taken_back:
+            return _narrowed(after, "prose")
+        if read is not _as_lead and (later := next(_statements(after), None)) and not _COMMENT.match(later[2]):
+            claims += (Claim(later[2], "lead"),)
+        rest += after
+    return claims if len(claims) == 1 else tuple(dict.fromkeys(claims)), rest
 
 
 def _blocks(text: str, opening: str, closing: str) -> Iterator[_Span]:
@@ -137,9 +121,14 @@ def _blocks(text: str, opening: str, closing: str) -> Iterator[_Span]:
         yield start, end + len(closing), text[start + len(opening) : end].strip()
 
 
-def _hash_lines(before: str, end: int, last: str) -> Iterator[_Span]:
-    """GSM8K's closing line, and any like it that come right before."""
-    yield len(before), end, last.strip()
+def _hash_lines(text: str) -> Iterator[_Span]:
+    """GSM8K's closing line, and any like it that comes right before."""
+    before, mark, after = text.rpartition("####")
+    line, _, rest = after.strip().partition("\n")
+    is_heading = rest and (not line[0].isdigit() or " " in line.strip())  # in Markdown
+    if not (mark and line) or is_heading:
+        return
+    yield len(before), len(text) - len(rest), line.strip()
     before, mark, line = before.rpartition("####")
     if mark and len(line.split()) == 1 and line.strip()[0].isdigit():
         yield len(before), len(before) + len(mark + line), line.strip()
@@ -162,12 +151,7 @@ def _statements(text: str) -> Iterator[_Span]:
     """What follows "the answer is" and its like, up to the end of the line or the next such words."""
     cues = list(_CUE.finditer(text))[-_MAX_MARKS:]
     limits = [*(cue.start() for cue in cues[1:]), len(text)]
-    spans = [(cue.start(), *_line_at(text[:limit], cue.end())[1:]) for cue, limit in zip(cues, limits, strict=False)]
+    lines = ((cue, _LINE.match(text, cue.end(), limit)) for cue, limit in zip(cues, limits, strict=False))
+    spans = [(cue.start(), line.end(), "".join(line.groups("")).strip()) for cue, line in lines if line]
     spans = [span for span in spans if span[2] and not _WORKING.match(span[2])]
     return reversed([span for span in spans if not _COMMENT.match(span[2])] or spans)
-
-
-def _line_at(text: str, start: int) -> _Span:
-    line = _LINE.match(text, start)
-    assert line  # it may be empty
-    return start, line.end(), "".join(line.groups("")).strip()

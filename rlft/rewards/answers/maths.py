@@ -14,7 +14,7 @@ from latex2sympy2_extended.latex2sympy2 import ConversionConfig
 from math_verify import verify
 
 from rlft.rewards.answers.notation import FUNCTIONS
-from rlft.rewards.answers.quantities import is_rounding
+from rlft.rewards.answers.quantities import same_value
 
 _DIGITS = 400
 _MAX_DEPTH = 12  # of brackets; the parser's time grows steeply with it
@@ -126,4 +126,4 @@ def _same_constant(a: Any, b: Any) -> bool:
     values = [each if each.is_Rational else each.evalf(30) for each in (a, b)]
     if not (a.is_Rational or b.is_Rational) or not all(v.is_real and 1e-300 < abs(v) < 1e300 for v in values):
         return False
-    return is_rounding(*(Fraction(str(value)) for value in values))
+    return same_value(*(Fraction(str(value)) for value in values))

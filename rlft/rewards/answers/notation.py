@@ -52,9 +52,13 @@ _EXPLANATION = re.compile(
 )
 _SENTENCE_END = re.compile(r"(?<=[.!?])\s+|(?<=。)|\n")
 _DOUBT = re.compile(
-    r"\b(?:maybe|perhaps|possibly|otherwise|either|(?:could|might|may) (?:also )?be(?! \w+ed))\b"
-    r"|\bone of \d|(?:\bnot|n't) (?:think|know|sure)|可能是|也许|或许|不确定|不知道|\?$",
+    r"\b(?:maybe|perhaps|possibly|otherwise|either|unless|alternatively|doubt|also (?:correct|right|possible)|if not"
+    r"|(?:could|might|may) (?:also )?be(?! \w{2,}ed))\b|\bone of \d|(?:\bnot|n't) (?:think|believe|know|sure)"
+    r"|^\W*(?:or\b|或)|可能是|也许|或许|说不定|不确定|不知道|\?$",
     re.IGNORECASE,
+)
+DISOWNS = re.compile(
+    r"\b(?:wrong|incorrect|mistake|worst|false that|suppose|assume|nobody|fails|cannot answer)\b|假设|错误", re.I
 )
 OR = re.compile(r"\bor\b|或", re.IGNORECASE)
 

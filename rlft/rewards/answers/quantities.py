@@ -43,7 +43,7 @@ _CHINESE = ["", *"一二三四五六七八九"]
 _SPELLED = {word: n if n <= 20 else (n - 18) * 10 for n, word in enumerate(_ENGLISH)} | {"零": 0, "两": 2}
 _SPELLED |= {f"{_ENGLISH[n // 10 + 18]}-{_ENGLISH[n % 10]}": n for n in range(21, 100) if n % 10}
 _SPELLED |= {_CHINESE[n // 10] * (n >= 20) + "十" * (n >= 10) + _CHINESE[n % 10]: n for n in range(1, 100)}
-_MAY_BE_SPELLED = re.compile(r"(?<!no )(?<!the )(?<!this )(?<!that )\b[\w-]+\b(?! of\b)", re.IGNORECASE)
+_MAY_BE_SPELLED = re.compile(r"\b(?<!no )(?<!the )(?<!this )(?<!that )[^\W\d][\w-]*\b(?! of\b)", re.IGNORECASE)
 _PRECISE = Context(prec=30)
 
 
@@ -53,15 +53,11 @@ class Quantity(NamedTuple):
 
 
 def same_value(a: Fraction, b: Fraction) -> bool:
-    return a == b or is_rounding(a, b)
-
-
-def is_rounding(a: Fraction, b: Fraction) -> bool:
-    """Whether one does not end, and the other is it rounded to four significant digits or more."""
+    """They are equal, or one does not end and the other is it rounded to four significant digits or more."""
     decimals = (_PRECISE.divide(each.numerator, each.denominator).normalize(_PRECISE) for each in (a, b))
     short, long = sorted(decimals, key=_digits)
     if not 4 <= _digits(short) < 20 or _digits(long) < 15 or 1 in (a.denominator, b.denominator):
-        return False
+        return a == b
     return Context(prec=_digits(short)).plus(long) == short
 
 
@@ -83,10 +79,9 @@ def same_quantity(gold: Quantity, given: Quantity) -> bool:
 
 
 def in_digits(text: str) -> str:
-    """Without separators of thousands. A text that has no digits has its number words read."""
-    text = bare(text)
-    if not re.search(r"\d", text):
-        text = _MAY_BE_SPELLED.sub(lambda word: str(_SPELLED.get(word.group().lower(), word.group())), text)
+    """Without separators of thousands, and with number words read. Beside digits, "one" is a pronoun."""
+    unread = "one" if re.search(r"\d", text := bare(text)) else ""
+    text = _MAY_BE_SPELLED.sub(lambda m: m[0] if (w := m[0].lower()) == unread else str(_SPELLED.get(w, m[0])), text)
     return _THOUSANDS.sub(lambda match: re.sub(r"\D", "", match.group()), text)
 
 

@@ -61,7 +61,7 @@ _FACTOR = re.compile(r" *(/?)([^\s/^]+)(?:\^(-?\d))?")
 _NOUN = re.compile(r"[a-z][a-z'-]{2,}|st|nd|rd|th|[\u4e00-\u9fff]+")
 _NO_NOUN = re.compile(
     r"sqrt|sin|cos|tan|log|exp|squared|cubed|factorial|half|halves|(?:third|fourth|fifth|tenth|hundredth)s?|plus|minus"
-    rf"|{MONTHS}"
+    rf"|reversed|negated|doubled|halved|的.*|{MONTHS}"
 )
 
 
