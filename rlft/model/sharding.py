@@ -1,6 +1,9 @@
 """Spread a model over the ranks with FSDP2, and reach the slices that each rank keeps."""
 
+import warnings
+from collections.abc import Callable
 from functools import cache, partial
+from typing import TypeVar
 
 import torch
 import torch.distributed as dist
@@ -14,40 +17,45 @@ from rlft.errors import UserError
 from rlft.model.lora import causal_lm
 from rlft.model.pinning import ExactPinning
 from rlft.model.transformers_private import decoder_layers
+from rlft.runtime.mesh import Mesh
+
+T = TypeVar("T")
 
 
-def staging_device(layout: Layout, device: torch.device) -> torch.device:
-    """Where to load a model. Before `shard`, only the first rank reads its values, into host memory."""
-    if not layout.sharded:
-        return device
-    return torch.device("cpu" if dist.get_rank() == 0 else "meta")
+def staged(mesh: Mesh, load: Callable[[torch.device], T]) -> T:
+    """Load on the device, or for `shard`, with values on the first rank alone, in host memory."""
+    device = torch.device("cpu" if mesh.is_main else "meta") if mesh.layout.sharded else mesh.device
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".* to a meta parameter")  # an adapter's values come from the first rank
+        return mesh.together(partial(load, device), stoppable=False)
 
 
-def shard(model: nn.Module, layout: Layout, device: torch.device) -> None:
+def shard(root: nn.Module, layout: Layout, device: torch.device, trl_dtype: torch.dtype | None = None) -> None:
     """Hand the first rank's weights to all ranks a layer at a time, each keeping its slice.
 
-    The embedding and the head stay in the root, whose hooks then cover the fused loss.
+    The embedding and the head stay in the root, whose hooks then cover a fused loss. For one of TRL's trainers, weights
+    are gathered in `trl_dtype` and gradients are averaged. Ours are summed: samples' weights hold the whole normaliser.
     """
-    lm, mesh = causal_lm(model), init_device_mesh(device.type, (dist.get_world_size(),), mesh_dim_names=("data",))
+    mesh = init_device_mesh(device.type, (dist.get_world_size(),), mesh_dim_names=("data",))
     offload = CPUOffloadPolicy(pin_memory=device.type == "cuda") if layout.offload else OffloadPolicy()
-    for unit in [*reversed(decoder_layers(lm)), lm]:  # inner units first
+    for unit in [*reversed(decoder_layers(causal_lm(root))), root]:  # inner units first
         weights = [parameter for parameter in unit.parameters() if not isinstance(parameter, DTensor)]
         if len({weight.dtype for weight in weights if weight.requires_grad}) > 1 or not all(w.ndim for w in weights):
             raise UserError(
                 f"FSDP2 cannot shard {type(unit).__name__}, which has scalar weights or trains weights of two "
                 "precisions. Try --torch_dtype float32 or --tuner_type lora, or drop --fsdp and --deepspeed."
             )
-        _materialize(unit, device)
+        materialize(unit, device)
         stock = type(unit)
         with ExactPinning():
             sharded = fully_shard(
                 unit,
                 mesh=mesh,
-                reshard_after_forward=unit is not lm and not layout.stays_gathered,
-                mp_policy=MixedPrecisionPolicy(reduce_dtype=torch.float32, cast_forward_inputs=False),
+                reshard_after_forward=unit is not root and not layout.stays_gathered,
+                mp_policy=MixedPrecisionPolicy(trl_dtype, reduce_dtype=torch.float32, cast_forward_inputs=False),
                 offload_policy=offload,
             )
-        if mesh.size() > 1:  # a sum and not a mean: the rows' weights already hold the whole normaliser
+        if mesh.size() > 1 and not trl_dtype:
             sharded.set_gradient_divide_factor(1.0)
             sharded.set_force_sum_reduction_for_comms(True)
         # FSDP2 swaps in a subclass. The fast paths and transformers itself know a module by these names.
@@ -55,7 +63,7 @@ def shard(model: nn.Module, layout: Layout, device: torch.device) -> None:
             setattr(type(unit), name, getattr(stock, name))
 
 
-def _materialize(unit: nn.Module, device: torch.device) -> None:
+def materialize(unit: nn.Module, device: torch.device) -> None:
     """Put the first rank's values of all that is not yet sharded on `device`."""
     broadcast = cache(partial(_broadcast, device))  # so tied weights stay tied
     for module in unit.modules():

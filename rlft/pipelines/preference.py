@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Callable
 from dataclasses import fields
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,17 +14,16 @@ import trl
 from accelerate import DistributedType
 from peft import PeftModel
 from torch import nn
-from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy
 from transformers import MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING as CLASSIFIERS
 from transformers import PrinterCallback
 
-from rlft.arguments.distributed import Layout
 from rlft.arguments.offline import DPOArguments, OfflineArguments, RMArguments
 from rlft.arguments.templates import serving_template
 from rlft.data.examples import Examples
 from rlft.errors import UserError
 from rlft.model.loading import choose_dtype, load_config, load_model
 from rlft.model.lora import lora_layers, make_trainable
+from rlft.model.sharding import materialize, shard, staged
 from rlft.model.transformers_private import use_one_gpu
 from rlft.pipelines.offline import OfflineJob, prepare_offline
 from rlft.pipelines.training import Result, conclude, joined
@@ -49,7 +49,7 @@ def run(args: OfflineArguments) -> Result | None:
     if args.method == "rm":  # whoever loads the result then renders a conversation as it was in training
         job.tokenizer.chat_template = serving_template(job.tokenizer, args.data)
     with joined(job.course, job.device) as (mesh, folder):
-        model, dtype = mesh.together(lambda: _load(job), stoppable=False), choose_dtype(args.model, config, job.device)
+        model, dtype = staged(mesh, partial(_load, job)), choose_dtype(args.model, config, job.device)
         trainer, source = _trainer(job, model, dtype, folder), job.course.source
 
         def checkpoints() -> Checkpoints:
@@ -60,12 +60,10 @@ def run(args: OfflineArguments) -> Result | None:
     return conclude(run, by_step=True)
 
 
-def _load(job: OfflineJob) -> nn.Module:
+def _load(job: OfflineJob, device: torch.device) -> nn.Module:
     args = job.args
     torch.manual_seed(args.optimization.seed)  # of a new score head
-    loaded = load_model(
-        args.model, torch.device("cpu") if args.layout.sharded else job.device, classifier=args.method == "rm"
-    )
+    loaded = load_model(args.model, device, classifier=args.method == "rm")
     model = make_trainable(loaded, args.tuner, args.optimization.seed, job.course.source)
     if loaded.get_output_embeddings() in set(lora_layers(model)):
         raise UserError("LoRA on the head is not supported. Take it out of --target_modules, or use --tuner_type full.")
@@ -78,15 +76,15 @@ def _load(job: OfflineJob) -> nn.Module:
         for name, value in vars(module).items():  # attention keeps its rate as a number
             if name.endswith("dropout") and isinstance(value, float):
                 setattr(module, name, 0.0)
-    _train_in_float32(model, args.layout)
-    return model
+    return _with_exact_updates(model)
 
 
-def _train_in_float32(model: nn.Module, layout: Layout) -> None:
-    """Half precision would round small updates away. A model that is to be sharded is converted then."""
-    for parameter in () if layout.sharded else model.parameters():
+def _with_exact_updates(model: nn.Module) -> nn.Module:
+    """What trains is kept in float32, since half precision would round small updates away."""
+    for parameter in model.parameters():
         if parameter.requires_grad:
             parameter.data = parameter.data.float()
+    return model
 
 
 def _trainer(job: OfflineJob, model: nn.Module, dtype: torch.dtype, folder: Path) -> Any:
@@ -98,31 +96,28 @@ def _trainer(job: OfflineJob, model: nn.Module, dtype: torch.dtype, folder: Path
     )
     use_one_gpu(config)
     if layout.sharded:
-        _ask_for_sharding(config, model, layout, dtype)
+        config.distributed_state.distributed_type = DistributedType.MULTI_GPU  # or CPUs, or one GPU, would not shard
+        config.accelerator_config.gradient_accumulation_kwargs = {"sync_each_batch": True}  # or gradients stay whole
+        config.fsdp_plugin_args = {"fsdp_version": 2}
+        for layer in lora_layers(model):  # TRL reads the adapter on every rank
+            for factor in layer.adapter_layer_names:
+                materialize(getattr(layer, factor), job.device)
+
+    def spread(each: nn.Module) -> nn.Module:
+        """TRL would put the head in a group of its own, whose hooks its fused loss skips on torch 2.11."""
+        if layout.sharded:
+            shard(each, layout, job.device, dtype)
+        return each
+
     parts = {"train": job.rows} | ({"eval": job.held_out} if job.held_out else {})
     inputs = {f"{part}_dataset": _stand_ins(part, rows, columns) for part, rows in parts.items()}
     if job.args.method in ("dpo", "kto") and not isinstance(model, PeftModel):
-        inputs["ref_model"] = copy.deepcopy(model).requires_grad_(False)
+        inputs["ref_model"] = spread(copy.deepcopy(model).requires_grad_(False))
     trainer = getattr(trl, f"{name}Trainer")(model, args=config, processing_class=job.tokenizer, **inputs)
-    _train_in_float32(model, layout)  # TRL halves the adapter of a quantised model
+    spread(_with_exact_updates(model))  # TRL halves the adapter of a quantised model
     trainer.data_collator = _with_our_tokens(trainer.data_collator, parts, job.args.method)
     trainer.remove_callback(PrinterCallback)
     return trainer
-
-
-def _ask_for_sharding(config: Any, model: Any, layout: Layout, dtype: torch.dtype) -> None:
-    config.distributed_state.distributed_type = DistributedType.MULTI_GPU  # or CPUs, or one GPU, would not shard
-    config.accelerator_config.gradient_accumulation_kwargs = {"sync_each_batch": True}  # or gradients stay whole
-    config.fsdp_plugin_args = {
-        "fsdp_version": 2,
-        "auto_wrap_policy": "TRANSFORMER_BASED_WRAP",
-        "cpu_offload": CPUOffloadPolicy(pin_memory=not config.use_cpu) if layout.offload else False,
-        "reshard_after_forward": not layout.stays_gathered,
-        # It spares the other ranks a float32 copy, but would also tie a head that was stored untied.
-        "cpu_ram_efficient_loading": not getattr(model.config, "tie_word_embeddings", False),
-        # By default the log-probs that the model returns would be rounded to `dtype` too.
-        "mixed_precision_policy": MixedPrecisionPolicy(param_dtype=dtype, reduce_dtype=torch.float32),
-    }
 
 
 def _shared_settings(job: OfflineJob, dtype: torch.dtype) -> dict[str, Any]:

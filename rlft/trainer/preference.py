@@ -32,11 +32,12 @@ class _Finished(Exception):
 class TRLAdapter(TrainerCallback):
     trainer: Any
     mesh: Mesh
-    checkpoints: Callable[[], Checkpoints]  # called once the trainer has sharded the model, which replaces its weights
+    checkpoints: Callable[[], Checkpoints]  # called once the trainer has prepared its optimizer
     stack: ExitStack = field(default_factory=ExitStack)
 
     def train(self, steps_done: int) -> Run:
         self.trainer.add_callback(self)
+        self._groups = [list(group["params"]) for group in self.trainer.create_optimizer().param_groups]
         with self.stack, sdpa_kernel(SDPA_KERNELS):
             if not self._fits_in_memory(steps_done):
                 raise (RunError if self.mesh.size == 1 else CollectiveError)(
@@ -46,6 +47,9 @@ class TRLAdapter(TrainerCallback):
         return self.run
 
     def on_train_begin(self, *_: Any, **__: Any) -> None:
+        # accelerate finds the optimizer's weights again by their addresses, which empty shards share.
+        for group, parameters in zip(self.trainer.optimizer.param_groups, self._groups, strict=True):
+            group["params"] = parameters
         self.run = Run(self.checkpoints())
         self.stack.enter_context(self.run.reporter)
         self.stack.enter_context(self.run.saved_on_stop())

@@ -55,14 +55,14 @@ class TRLState(ModelState):
         """A reward model is merged, so that it loads as any sequence classifier does."""
         reshard(self.model)  # an evaluation leaves some weights gathered
         with overridden(_rounded(self.model, self.dtype)):
-            yield from super().model_tensors() if self.model.can_generate() else policy_weights(self.model)
+            yield from super().model_tensors() if causal_lm(self.model).can_generate() else policy_weights(self.model)
 
     def state_tensors(self) -> Named:
         reshard(self.model)
         return super().state_tensors()
 
     def write_model(self, folder: Path, tensors: Named) -> None:
-        model = self.model if self.model.can_generate() else causal_lm(self.model)
+        model = self.model if causal_lm(self.model).can_generate() else causal_lm(self.model)
         write_model(folder, model, tensors, self.tokenizer, self.dtype)
         self.tokenizer.save_pretrained(folder)
 

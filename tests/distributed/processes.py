@@ -43,7 +43,7 @@ def started(ranks, log, function, *arguments, gpu=False):
     """Call `function` in each of `ranks` processes, with the variables that torchrun sets."""
     shared = {"WORLD_SIZE": str(ranks), "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
     variables = [shared | {"RANK": str(rank), "LOCAL_RANK": str(rank)} for rank in range(ranks)] if ranks > 1 else [{}]
-    if gpu:
+    if gpu and ranks > 1:
         variables = [own | sharing_a_gpu(rank) for rank, own in enumerate(variables)]
     context = multiprocessing.get_context("spawn") if gpu else CONTEXT
     processes = [context.Process(target=_enter, args=(own, log, function, arguments)) for own in variables]

@@ -3,6 +3,7 @@
 import pytest
 import torch
 from safetensors.torch import load_file
+from transformers import AutoModelForSequenceClassification
 
 import rlft
 from rlft.trainer.preference import TRLAdapter
@@ -10,7 +11,7 @@ from tests.checkpoints.comparing import tensors
 from tests.distributed import processes
 from tests.stages.jobs import LINEAR
 from tests.tiny import save_model
-from tests.trainer.runs import read_log, relative_error
+from tests.trainer.runs import read_log, relative_error, save_adapter
 
 GPU = torch.cuda.is_available()
 
@@ -64,6 +65,10 @@ def job(options, tmp_path):
 )
 def test_sharded_ranks_make_the_run_of_ddp_and_resume_it(job, tmp_path, method, tuner, dtype, tied, layout):
     model = save_model(tmp_path / "model", "llama", tie_word_embeddings=tied)
+    if method == "rm":  # a new head would be drawn on the device that loads it
+        AutoModelForSequenceClassification.from_pretrained(model, num_labels=1).save_pretrained(model)
+    if method == "dpo" and tuner == "lora":  # TRL copies it as the reference
+        job |= dict(adapters=save_adapter(model, tmp_path / "adapter"))
     job |= dict(rlhf_type=method, tuner_type=tuner, torch_dtype=dtype, model=model)
     ddp, sharded, resumed = (tmp_path / name for name in ("ddp", "sharded", "resumed"))
     jobs = [

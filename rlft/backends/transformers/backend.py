@@ -2,7 +2,6 @@
 
 import logging
 import math
-import warnings
 import zlib
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -26,9 +25,9 @@ from rlft.engines.engine import Weights
 from rlft.errors import UserError
 from rlft.loss import LossOutput, States
 from rlft.model.loading import load_model
-from rlft.model.lora import TRAINED, make_trainable
+from rlft.model.lora import TRAINED, causal_lm, make_trainable
 from rlft.model.policy import Policy, Reader
-from rlft.model.sharding import reshard, shard, staging_device
+from rlft.model.sharding import reshard, shard, staged
 from rlft.run.checkpoint import Saveable
 from rlft.runtime.mesh import Mesh
 from rlft.runtime.transfer import deal, hand_back
@@ -42,14 +41,14 @@ class TransformersBackend:
     def __init__(self, args: Any, tokenizer: Any, mesh: Mesh, source: Saved | None, has_teacher: bool = False) -> None:
         """`args` is the job of `rlhf` or of `sft`."""
         self.args, self.mesh = args, mesh
-        model, self.reference = self._loaded(partial(self._load, source))
+        model, self.reference = staged(mesh, partial(self._load, source))
         self._spread(model)
         self.policies = {"policy": (policy := self._policy(model, TRAINED, model))}
         self.optimizer = Optimizer(model.parameters(), args.optimization, mesh, policy.dtype)
         if self.reference:
             self.policies["reference"] = self._policy(self.reference.model, self.reference.adapter, model)
         if has_teacher:
-            self.policies["teacher"] = self._policy(*self._loaded(partial(load_teacher, args, model)), model)
+            self.policies["teacher"] = self._policy(*staged(mesh, partial(load_teacher, args, model)), model)
             self.policies["teacher"].narrow_to(policy)
         self.batchers: dict[tuple[Role, bool], MicroBatcher] = {}
         self.weights: Weights = ModelWeights(model, self.optimizer)
@@ -141,19 +140,13 @@ class TransformersBackend:
         model = make_trainable(load_model(args.model, device), args.tuner, args.optimization.seed, source)
         return model, make_reference(args, model, device) if args.needs_reference else None
 
-    def _loaded(self, load: Callable[[torch.device], T]) -> T:
-        device = staging_device(self.mesh.layout, self.mesh.device)
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", ".* to a meta parameter")  # an adapter's values come from the first rank
-            return self.mesh.together(partial(load, device), stoppable=False)
-
     def _spread(self, model: nn.Module) -> None:
         """NCCL does not notice tensors whose sizes differ between ranks."""
         tensors = [(name, each.shape, each.dtype) for name, each in (*model.named_parameters(), *model.named_buffers())]
         if len(set(self.mesh.gather([zlib.crc32(repr(tensors).encode())]))) > 1:
             raise UserError("The ranks have loaded different models. Every machine needs the same files and versions.")
         if self.mesh.layout.sharded:
-            shard(model, self.mesh.layout, self.mesh.device)
+            shard(causal_lm(model), self.mesh.layout, self.mesh.device)
 
     def _policy(self, model: nn.Module, adapter: str | None, trained: nn.Module) -> Policy:
         if model is not trained:
