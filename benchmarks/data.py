@@ -1,4 +1,4 @@
-"""Time and memory to load a large dataset: python -m benchmarks.data --rows 1000000"""
+"""CPU time and memory to load a large dataset: python -m benchmarks.data --rows 1000000"""
 
 import argparse
 import json
@@ -31,9 +31,9 @@ def main() -> None:
         with path.open("w") as file:
             for i in range(args.rows):
                 print(json.dumps({"question": QUESTION.format(i, i, i), "answer": str(i)}), file=file)
-        before, start = peak_mib(), time.perf_counter()
+        before, start = peak_mib(), time.process_time()
         prompts, _ = load_prompts(DataArguments(dataset=(str(path),)), tokenizer, args.max_length)
-        seconds = time.perf_counter() - start
+        seconds = time.process_time() - start
         print(
             f"{len(prompts):,} rows, {path.stat().st_size / 2**20:.0f} MiB: "
             f"{seconds:.1f} s, peak memory grew by {peak_mib() - before:.0f} MiB"

@@ -5,42 +5,31 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+import pyarrow.ipc
+import pyarrow.parquet
+
 from rlft.data.rows import Row, Rows, numbered
 from rlft.errors import UserError
 
 BATCH_ROWS = 1024
 
 
-def parquet_rows(path: Path) -> Rows:
-    import pyarrow.parquet
-
+def columnar_rows(path: Path, suffix: str) -> Rows:
     try:
-        with pyarrow.parquet.ParquetFile(path, buffer_size=2**20, pre_buffer=False) as file:
-            yield from numbered(batch_rows(file.iter_batches(BATCH_ROWS)), str(path))
-    except (pyarrow.ArrowException, ValueError) as error:
-        raise UserError(f"{path}: not a readable Parquet file ({error}).") from None
-
-
-def arrow_rows(path: Path) -> Rows:
-    """`datasets` writes Arrow's stream format, and pandas its file format."""
-    import pyarrow.ipc
-
-    try:
-        with pyarrow.memory_map(str(path)) as file:
-            if file.read_at(6, 0) == b"ARROW1":
+        with pyarrow.OSFile(str(path)) as file:
+            if suffix == ".parquet":
+                reader = pyarrow.parquet.ParquetFile(file, buffer_size=2**20, pre_buffer=False)
+                batches = reader.iter_batches(BATCH_ROWS)
+            elif file.read_at(6, 0) == b"ARROW1":  # pandas writes Arrow's file format, and `datasets` its stream
                 reader = pyarrow.ipc.open_file(file)
-                batches: Iterable[Any] = map(reader.get_batch, range(reader.num_record_batches))
+                batches = map(reader.get_batch, range(reader.num_record_batches))
             else:
+                file.seek(0)
                 batches = pyarrow.ipc.open_stream(file)
             yield from numbered(batch_rows(batches), str(path))
     except (pyarrow.ArrowException, ValueError) as error:
-        raise UserError(f"{path}: not a readable Arrow file ({error}).") from None
-
-
-def open_zstd(path: Path) -> Any:
-    import pyarrow
-
-    return pyarrow.input_stream(path, compression="zstd")
+        kind = "Parquet" if suffix == ".parquet" else "Arrow"
+        raise UserError(f"{path}: not a readable {kind} file ({error}).") from None
 
 
 def batch_rows(batches: Iterable[Any]) -> Iterator[Row]:
@@ -63,8 +52,6 @@ def _feeds_template(field: Any) -> bool:
 
 def _as_written(value: Any, kind: Any, sparse: bool) -> Any:
     """Decodes JSON fields. With `sparse`, drops nulls: a struct has the keys of every row, and cannot omit one."""
-    import pyarrow
-
     if value is None:
         return None
     if isinstance(kind, pyarrow.JsonType):

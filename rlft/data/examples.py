@@ -8,15 +8,15 @@ from typing import Any
 import numpy as np
 
 from rlft.arguments.data import DataArguments
-from rlft.data.files import Row
 from rlft.data.layouts import BadRow, Chat
 from rlft.data.messages import is_trained
 from rlft.data.prompts import Scan, Selection, select_rows
 from rlft.data.reasoning import has_all_of, reply_text
 from rlft.data.replies import REPLY_COLUMNS, read_pair, read_reply, read_scalar
+from rlft.data.rows import Row
 from rlft.data.sources import Source
 from rlft.data.split import NO_PAST, Past
-from rlft.data.template import Template
+from rlft.data.template import Template, most_bytes
 from rlft.errors import UserError
 
 Example = dict[str, Any]
@@ -124,10 +124,7 @@ class Encoder:
     def _ids(self, text: str) -> list[int]:
         if len(text) > self.template.most_chars(self.max_tokens):
             raise _Overlong
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            raise BadRow(f"the text has a broken character, {text[error.start]!a}") from None
+        most_bytes(text)  # refuses broken characters
         return self._fitting(list(self.template.tokenize([text])[0]))
 
     def _fitting(self, ids: list[int]) -> list[int]:
@@ -147,7 +144,7 @@ class _ExampleScan(Scan):
         self.encode = encode
         self.every_turn = encoder.every_turn and encode == encoder.sft
 
-    def usable(self, source: Source, rng: np.random.Generator) -> np.ndarray:
+    def usable(self, source: Source, rng: np.random.Generator) -> list[int]:
         kept = []
         for place, row in self.rows(source, rng):
             self.columns.update(row)
@@ -157,27 +154,16 @@ class _ExampleScan(Scan):
                 self._skip(f"{place}: {error}.")
             except _Overlong:
                 self.overlong += 1
-        self.spool.flush()
-        return np.asarray(kept, dtype=np.int64)
+        return kept
 
 
-class Examples:
-    """The examples of each row that fits. They stay on disk."""
-
-    def __init__(self, selection: Selection) -> None:
-        self._spool, self._indices, self.dropped = selection.scan.spool, selection.indices, selection.dropped
-        self.split = selection.scan.split
-
-    def __len__(self) -> int:
-        return len(self._indices)
-
+class Examples(Selection):
     def __getitem__(self, index: int) -> list[Example]:
-        return self._spool[int(self._indices[index])][1]["examples"]
+        return self._row(index)[1]["examples"]
 
 
 def load_examples(
     data: DataArguments, encoder: Encoder, encode: Encode, past: Past = NO_PAST
 ) -> tuple[Examples, Examples | None]:
     """The training and held-out rows, the same in every process."""
-    train, held_out = select_rows(data, partial(_ExampleScan, data, encoder, encode), past)
-    return Examples(train), Examples(held_out) if held_out else None
+    return select_rows(Examples, data, partial(_ExampleScan, data, encoder, encode), past)

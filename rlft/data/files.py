@@ -14,39 +14,36 @@ import lzma
 import re
 import zipfile
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+from functools import partial
 from pathlib import Path, PurePath
 from typing import IO, Any
 
-from rlft.data.columnar import arrow_rows, open_zstd, parquet_rows
+import pyarrow
+
+from rlft.data.columnar import columnar_rows
 from rlft.data.documents import rows_within
-from rlft.data.rows import IsHeader, Row, Rows, numbered
+from rlft.data.rows import IsHeader, Rows, numbered
 from rlft.data.sheets import sheet_rows
 from rlft.data.tables import delimited_rows
 from rlft.errors import UserError
-
-__all__ = ["SUFFIXES", "Row", "Rows", "format_of", "read_file"]
 
 MAX_ROW_CHARS = 2**26
 _CHUNK_CHARS = 2**20
 _NOT_UTF8 = re.compile("[\0\udc80-\udcff]")
 _BETWEEN_ROWS = re.compile(r"[\s,\ufeff]*")
 
+_open_zstd = partial(pyarrow.input_stream, compression="zstd")
 _TEXT = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".txt")
-_COLUMNAR = {".parquet": parquet_rows, ".arrow": arrow_rows, ".feather": arrow_rows}
-_COMPRESSED: dict[str, Callable[[Path], Any]] = {
-    ".gz": gzip.open,
-    ".bz2": bz2.open,
-    ".xz": lzma.open,
-    ".zst": open_zstd,
-}
+_COLUMNAR = (".parquet", ".arrow", ".feather")
+_OPENERS: dict[str, Any] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open, ".zst": _open_zstd}
 SUFFIXES = (*_COLUMNAR, *_TEXT, ".xlsx", ".zip")
 
 
 def format_of(path: PurePath) -> str | None:
     """One of SUFFIXES, if the file can be read. Text may be compressed."""
     suffix, inner = path.suffix.lower(), PurePath(path.stem).suffix.lower()
-    if suffix in _COMPRESSED and inner in _TEXT:
+    if suffix in _OPENERS and inner in _TEXT:
         return inner
     return suffix if suffix in SUFFIXES else None
 
@@ -59,13 +56,13 @@ def read_file(path: Path, is_header: IsHeader, sheet: str | None = None) -> Rows
         raise UserError(f"{path} is a single file, so it has no subset {sheet!r}.")
     try:
         if suffix in _COLUMNAR:
-            yield from _COLUMNAR[suffix](path)
+            yield from columnar_rows(path, suffix)
         elif suffix == ".xlsx":
             yield from sheet_rows(path, sheet, is_header)
         elif suffix == ".zip":
             yield from _zipped_rows(path, is_header)
         else:
-            with _COMPRESSED.get(path.suffix.lower(), lambda plain: plain.open("rb"))(path) as file:
+            with _OPENERS.get(path.suffix.lower(), partial(open, mode="rb"))(path) as file:
                 yield from _text_rows(file, suffix, str(path), is_header)
     except (OSError, EOFError, zlib.error, lzma.LZMAError, zipfile.BadZipFile) as error:
         raise UserError(f"{path}: cannot read it ({getattr(error, 'strerror', None) or error}).") from None

@@ -15,7 +15,7 @@ from rlft.errors import UserError
 Splits = dict[str, list[PurePath]]  # paths within the folder
 
 _NOT_DATA = re.compile(
-    r"(readme|licen[cs]e|notice|citation)(\..*)?|.*\.(md|py|sh|ipynb|ya?ml|lock)|~\$.*"
+    r"(readme|licen[cs]e|notice|citation)(\.(txt|rst|cff))?|.*\.(md|py|sh|ipynb|ya?ml|lock)|~\$.*"
     r"|(config|dataset_infos?|dataset_dict|state)\.json|dummy_data\.zip",
     re.I,
 )

@@ -39,7 +39,7 @@ class Chat(NamedTuple):
     reply: Message | None = None
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class _Columns:
     """Which column plays which part."""
 

@@ -88,7 +88,9 @@ def _spoken(role: str, content: Any, rest: Message) -> list[Message]:
         content = _result_text(content)
     elif isinstance(content, list):  # Anthropic writes calls, results and reasoning as parts of a message
         calls += _calls(_parts(content, "tool_use"))
-        results = [_result(part) for part in _parts(content, "tool_result")]
+        for part in _parts(content, "tool_result"):
+            result = {"role": "tool", "content": _result_text(part.get("content"))}
+            results.append(result | without_nulls({"tool_call_id": part.get("tool_use_id")}))
         if thoughts := _parts(content, "thinking"):
             rest["reasoning_content"] = "".join(text_of(part.get("thinking") or part.get("text")) for part in thoughts)
         content = [part for part in content if not _parts([part], "tool_use", "tool_result", "thinking")]
@@ -98,11 +100,6 @@ def _spoken(role: str, content: Any, rest: Message) -> list[Message]:
 
 def _parts(content: list[Any], *types: str) -> list[dict[str, Any]]:
     return [part for part in content if isinstance(part, dict) and part.get("type") in types]
-
-
-def _result(part: dict[str, Any]) -> Message:
-    content = _result_text(part.get("content"))
-    return without_nulls({"role": "tool", "content": content, "tool_call_id": part.get("tool_use_id")})
 
 
 def _result_text(content: Any) -> str:

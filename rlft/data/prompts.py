@@ -6,28 +6,31 @@ import pickle
 import tempfile
 import weakref
 from array import array
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple, overload
+from itertools import compress
+from typing import Any, TypeVar, overload
 
 import numpy as np
 from tqdm import tqdm
 
 from rlft.arguments.data import DataArguments
 from rlft.data.composing import composed
-from rlft.data.files import Row, Rows
 from rlft.data.layouts import BadRow, Message, has_prompt_column, read_chat, unread_columns
 from rlft.data.messages import is_trained
 from rlft.data.prompt import Prompt
 from rlft.data.replies import read_reply
-from rlft.data.sources import HELD_OUT_SPLITS, TRAINING_SPLITS, Source
+from rlft.data.rows import Row, Rows
+from rlft.data.sources import Source
 from rlft.data.split import NO_PAST, Past, Pool, Split, Table, divide, prompt_key
+from rlft.data.splits import HELD_OUT_SPLITS, TRAINING_SPLITS
 from rlft.data.template import Template
 from rlft.errors import RunError, UserError
 
 logger = logging.getLogger(__name__)
 
+_S = TypeVar("_S", bound="Selection")
 _TOKENIZE_CHARS = 2**18  # text tokenised in one call
 
 
@@ -35,48 +38,41 @@ class _Spool:
     """Rows in a nameless temporary file: random access for any format, and safe from edits during a long run."""
 
     def __init__(self) -> None:
-        self._file = tempfile.TemporaryFile()  # noqa: SIM115
+        self._file = tempfile.TemporaryFile(buffering=2**16)  # noqa: SIM115
         weakref.finalize(self, self._file.raw.close)  # without flushing, which fails again on a full disk
-        self._ends = array("q", [0])
+        self._ends, self.flush = array("q", [0]), self._file.flush
 
     def append(self, source: str, row: Row) -> int:
         self._ends.append(self._ends[-1] + self._file.write(pickle.dumps((source, row))))
         return len(self._ends) - 2
-
-    def flush(self) -> None:
-        self._file.flush()
 
     def __getitem__(self, index: int) -> tuple[str, Row]:
         start, end = self._ends[index : index + 2]
         return pickle.loads(os.pread(self._file.fileno(), end - start, start))
 
 
-class Selection(NamedTuple):
-    """Some of the rows in a scan's spool."""
+class Selection:
+    """The rows of a scan that fit, in the order of their files. They stay on disk."""
 
-    scan: "Scan"
-    indices: np.ndarray
-    dropped: int
-
-
-class PromptSet(Sequence[Prompt]):
-    """Prompts that fit, in the order of their files. Each is tokenised when it is read."""
-
-    def __init__(self, scan: "Scan", indices: np.ndarray, dropped: int) -> None:
-        self._spool, self.template, self._indices = scan.spool, scan.template, indices
-        self.columns = tuple(scan.columns)
-        self.has_references = scan.has_references  # whether any row has a gold answer
-        self.dropped = dropped  # overlong prompts
-        self.split = scan.split
+    def __init__(self, scan: "Scan", indices: np.ndarray, dropped: int, split: Split) -> None:
+        self._scan, self._indices, self.dropped, self.split = scan, indices, dropped, split
+        self.template, self.columns, self.has_references = scan.template, tuple(scan.columns), scan.has_references
 
     def __len__(self) -> int:
         return len(self._indices)
 
+    def _row(self, index: int) -> tuple[str, Row]:
+        return self._scan.spool[int(self._indices[index])]
+
+
+class PromptSet(Selection, Sequence[Prompt]):
+    """Each prompt is tokenised when it is read."""
+
     def most_tokens(self, exact_above: int) -> int:
         """No prompt is longer than this. It is the longest one's length if that exceeds `exact_above`."""
         template, most = self.template, 0
-        for index in self._indices.tolist():
-            chat = read_chat(self._spool[index][1], template.system)
+        for index in range(len(self)):
+            chat = read_chat(self._row(index)[1], template.system)
             if (bound := template.most_tokens(chat, exact_above)) > most:
                 most = max(most, int(bound) if bound <= exact_above else len(template.encode(chat)))
         return most
@@ -91,7 +87,7 @@ class PromptSet(Sequence[Prompt]):
         return self._prompt(index)
 
     def _prompt(self, index: int) -> Prompt:
-        source, row = self._spool[int(self._indices[index])]
+        source, row = self._row(index)
         chat = read_chat(row, self.template.system)
         if not (token_ids := self.template.encode(chat)):
             raise UserError(
@@ -112,14 +108,12 @@ class Scan:
         self.spool = _Spool()
         self.columns: Row = {}  # an ordered set
         self.renamed: set[str] = set()
-        self.has_references = False
-        self.overlong = 0
-        self.skipped = 0
+        self.has_references = False  # whether any row has a gold answer
+        self.overlong = self.skipped = 0
         self.first_problem = ""
-        self.split = Split()  # of both scans, once their rows are divided
         self._keys, self._aliases, self._turn_rows, self._turn_keys = array("Q"), array("Q"), array("q"), array("Q")
         self._bare_format = "\n\n".join(f"{{{name}}}" for name in data.formatted_columns) or None
-        self._wanted: set[int] | None = None  # the only prompts to read
+        self._wanted: set[int] = set()  # if there are any, the only prompts to read
 
     def table(self, specs: Sequence[str], recorded: np.ndarray) -> Table:
         """Read the datasets. The `recorded` prompts are found even if an edit has moved them out of a #count sample."""
@@ -151,9 +145,11 @@ class Scan:
 
     def _copied(self, source: Source, rng: np.random.Generator) -> np.ndarray:
         try:
-            return self.usable(source, rng)
+            rows = self.usable(source, rng)
+            self.spool.flush()
         except OSError as error:
             raise RunError(f"Cannot copy {source.name} to {tempfile.gettempdir()} ({error}). Set TMPDIR.") from None
+        return np.sort(np.asarray(rows, dtype=np.int64))
 
     def _ranks(self, count: int, rng: np.random.Generator) -> np.ndarray:
         return rng.permutation(count) if self.data.dataset_shuffle else np.arange(count)
@@ -184,26 +180,25 @@ class Scan:
             self._aliases.append(prompt_key(other, row))
         return self.spool.append(place, content)
 
-    def usable(self, source: Source, rng: np.random.Generator) -> np.ndarray:
+    def usable(self, source: Source, rng: np.random.Generator) -> Sequence[int]:
         """Spool indices of the source's chosen rows that give a prompt which fits."""
         kept = array("q")
         unsure: dict[int, str] = {}  # rendered prompts that may be too long
-        unsure_chars = 0
+        unsure_chars, template, limit = 0, self.template, self.max_tokens
         for place, row in self.rows(source, rng):
             try:
-                chat = read_chat(row, self.template.system)
-                fits = self.template.most_tokens(chat, self.max_tokens) <= self.max_tokens
-                text = None if fits else self.template.render(chat)
+                chat = read_chat(row, template.system)
+                text = None if template.most_tokens(chat, limit) <= limit else template.render(chat)
             except BadRow as error:
                 self._skip(f"{place}: {error}.")
                 continue
             self.columns.update(row)
             self.has_references |= chat.reference is not None
-            own = self._own_prompt(row) if self.template.system or self._bare_format else chat.messages
+            own = self._own_prompt(row) if template.system or self._bare_format else chat.messages
             index = self._spooled(place, row, row, own)
             if text is None:
                 kept.append(index)
-            elif len(text) <= self.template.most_chars(self.max_tokens):
+            elif len(text) <= template.most_chars(limit):
                 unsure[index] = text
                 unsure_chars += len(text)
             else:
@@ -212,29 +207,26 @@ class Scan:
                 kept.extend(self._fitting(unsure))
                 unsure, unsure_chars = {}, 0
         kept.extend(self._fitting(unsure))
-        self.spool.flush()
-        return np.sort(np.asarray(kept, dtype=np.int64))
+        return kept
 
     def rows(self, source: Source, rng: np.random.Generator) -> Rows:
-        for place, row in tqdm(self._chosen(source, rng), source.name, unit=" rows", delay=3, disable=None):
-            row = composed(self._rename(row) if self.renames else row, self.data.prompt_format)
-            if self._wanted is None or self._is_wanted(row):
-                yield place, row
-
-    def _is_wanted(self, row: Row) -> bool:
-        try:
-            return prompt_key(self._own_prompt(row), row) in (self._wanted or ())
-        except BadRow:
-            return False
-
-    def _chosen(self, source: Source, rng: np.random.Generator) -> Rows:
         def read() -> Rows:
             return source.rows(self.splits, lambda names: has_prompt_column(self.renames.get(n, n) for n in names))
 
-        if source.count is None:
-            return read()
-        chosen = self._ranks(sum(1 for _ in read()), rng) < source.count
-        return (row for row, is_chosen in zip(read(), chosen, strict=False) if is_chosen)
+        rows = read()
+        if source.count:
+            rows = compress(rows, self._ranks(sum(1 for _ in read()), rng) < source.count)
+        if self.renames or self.data.prompt_format:
+            rows = ((place, composed(self._rename(row), self.data.prompt_format)) for place, row in rows)
+        if self._wanted:
+            rows = (each for each in rows if self._is_wanted(each[1]))
+        return iter(tqdm(rows, source.name, unit=" rows", delay=3, disable=None))
+
+    def _is_wanted(self, row: Row) -> bool:
+        try:
+            return prompt_key(self._own_prompt(row), row) in self._wanted
+        except BadRow:
+            return False
 
     def _rename(self, row: Row) -> Row:
         moved = {self.renames[name]: value for name, value in row.items() if name in self.renames}
@@ -247,13 +239,11 @@ class Scan:
         self.skipped += 1
         self.first_problem = self.first_problem or problem
 
-    def _fitting(self, texts: dict[int, str]) -> Iterator[int]:
+    def _fitting(self, texts: dict[int, str]) -> list[int]:
         encoded = self.template.tokenize(list(texts.values())) if texts else []
-        for index, token_ids in zip(texts, encoded, strict=True):
-            if len(token_ids) <= self.max_tokens:
-                yield index
-            else:
-                self.overlong += 1
+        kept = [index for index, ids in zip(texts, encoded, strict=True) if len(ids) <= self.max_tokens]
+        self.overlong += len(texts) - len(kept)
+        return kept
 
     def why_empty(self) -> str:
         if self.overlong:
@@ -266,13 +256,12 @@ def load_prompts(
 ) -> tuple[PromptSet, PromptSet | None]:
     """The training and held-out prompts, the same in every process. Without --dataset the first set is empty."""
     limit = min(max_prompt_length, data.max_length or max_prompt_length)
-    train, held_out = select_rows(data, partial(Scan, data, Template(data, tokenizer), limit), past)
-    return PromptSet(*train), PromptSet(*held_out) if held_out else None
+    return select_rows(PromptSet, data, partial(Scan, data, Template(data, tokenizer), limit), past)
 
 
 def select_rows(
-    data: DataArguments, new_scan: Callable[[tuple[str, ...]], Scan], past: Past = NO_PAST
-) -> tuple[Selection, Selection | None]:
+    kind: type[_S], data: DataArguments, new_scan: Callable[[tuple[str, ...]], Scan], past: Past
+) -> tuple[_S, _S | None]:
     scan, named_scan, nothing = new_scan(TRAINING_SPLITS), new_scan(HELD_OUT_SPLITS), Split().scored
     recorded = past.split.scored if past.split and past.is_binding else nothing
     table = scan.table(data.dataset, nothing if data.val_dataset else recorded)
@@ -281,6 +270,5 @@ def select_rows(
         columns = list(scan.columns | named_scan.columns)
         raise UserError(f"--columns renames {unknown[0]!r}, but no dataset has it. The columns are {columns}.")
     train, scored, split = divide(table, named, data.split_dataset_ratio, past)
-    scan.split = named_scan.split = split
-    held_out = Selection(named_scan if named else scan, scored, named_scan.overlong)
-    return Selection(scan, train, scan.overlong), held_out if len(scored) else None
+    held_out = kind(named_scan if named else scan, scored, named_scan.overlong, split)
+    return kind(scan, train, scan.overlong, split), held_out if len(scored) else None

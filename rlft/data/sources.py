@@ -13,10 +13,8 @@ from rlft.data.columnar import BATCH_ROWS, batch_rows
 from rlft.data.files import SUFFIXES, format_of, read_file
 from rlft.data.folders import glob_files, matching, mixed_splits, subsets_of
 from rlft.data.rows import IsHeader, Row, Rows, numbered
-from rlft.data.splits import HELD_OUT_SPLITS, TRAINING_SPLITS, UNNAMED, pick_split
+from rlft.data.splits import UNNAMED, pick_split
 from rlft.errors import UserError
-
-__all__ = ["HELD_OUT_SPLITS", "TRAINING_SPLITS", "Source"]
 
 logger = logging.getLogger(__name__)
 
@@ -67,7 +65,7 @@ class Source:
     def _folder_files(self, folder: Path, choice: str | None, wanted: tuple[str, ...]) -> list[Path]:
         with self._loading("this folder"):
             subsets = subsets_of(folder)
-            subset, split = _subset_and_split(choice)
+            subset, _, split = (part or None for part in (choice or "").partition("@"))
             if subset not in subsets and not split:
                 subset, split = None, subset
             if subset not in subsets:
@@ -122,11 +120,6 @@ def _some(paths: Sequence[PurePath]) -> str:
     return ", ".join(map(str, paths[:20])) + (f" and {len(paths) - 20} more files" if len(paths) > 20 else "")
 
 
-def _subset_and_split(choice: str | None) -> tuple[str | None, str | None]:
-    subset, _, split = (choice or "").partition("@")
-    return subset or None, split or None
-
-
 def _before_split(name: str, subset: str | None) -> str:
     return f"{name}:{subset}@" if subset else f"{name}:"
 
@@ -135,7 +128,7 @@ def load_table(name: str, choice: str | None, wanted: tuple[str, ...]) -> Iterat
     """A split through `datasets`, whose file locks make this safe for several ranks at once."""
     import datasets
 
-    subset, split = _subset_and_split(choice)
+    subset, _, split = (part or None for part in (choice or "").partition("@"))
     try:
         builder = datasets.load_dataset_builder(name, subset)
     except ValueError:  # no such subset, so the name may be a split's

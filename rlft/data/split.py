@@ -6,6 +6,7 @@ import logging
 from collections import defaultdict, deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,27 +14,26 @@ import numpy as np
 import xxhash
 
 from rlft.checkpoints.saved import HELD_OUT
-from rlft.data.files import Row
 from rlft.data.layouts import Message
+from rlft.data.rows import Row
 from rlft.errors import UserError
 from rlft.files import read_json
 
 logger = logging.getLogger(__name__)
 
 _KEY = np.dtype("<u8")
+_no_keys = partial(np.empty, 0, _KEY)
 _LISTS = ("scored", "held_out", "trained")
 
 
 def prompt_key(messages: Sequence[Message], row: Row) -> int:
     """Checkpoints keep these, so the formula is fixed. An environment writes its own prompt, from `env_config`."""
-    texts = [f"{message['role']}\0{message['content'].strip()}" for message in messages]
+    texts: list[str] = []
+    for message in messages:
+        texts += message["role"], message["content"].strip()
     if task := row.get("env_config"):
         texts.append(task if isinstance(task, str) else json.dumps(task, sort_keys=True, default=str))
-    return xxhash.xxh3_64_intdigest("\0".join(texts).encode(errors="surrogatepass"))
-
-
-def _no_keys() -> np.ndarray:
-    return np.empty(0, _KEY)
+    return xxhash.xxh3_64_intdigest("\0".join(texts).encode("utf-8", "surrogatepass"))
 
 
 @dataclass(frozen=True, eq=False)

@@ -10,19 +10,17 @@ HELD_OUT_SPLITS = ("validation", "test")
 UNNAMED = ""  # the split of rows that nothing assigns to one
 
 KEYWORDS = {
-    "train": ("train", "training"),
-    "validation": ("validation", "valid", "dev", "val"),
-    "test": ("test", "testing", "eval", "evaluation", "holdout", "heldout", "tests", "evals"),
+    "train": ("train", "training", "训练"),
+    "validation": ("validation", "valid", "dev", "val", "验证"),
+    "test": ("test", "testing", "eval", "evaluation", "holdout", "heldout", "tests", "evals", "测试", "评测"),
 }
-_WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
+_WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])|训练|验证|测试|评测")
 _HELD_OUT = re.compile(r"(held|hold)[-_ ]out", re.I)
 
 
 def kinds_of(name: str) -> set[str]:
     """The splits that a name mentions, as train_sft, testSet and valdata do."""
-    words = {
-        re.sub("(dataset|set|data)s?$", "", word.lower()) for word in _WORD.findall(_HELD_OUT.sub("holdout", name))
-    }
+    words = {re.sub("(dataset|set|data)s?$", "", w.lower()) for w in _WORD.findall(_HELD_OUT.sub("holdout", name))}
     return {kind for kind, keywords in KEYWORDS.items() if words.intersection(keywords)}
 
 

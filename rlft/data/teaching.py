@@ -10,13 +10,14 @@ import numpy as np
 
 from rlft.arguments.data import DataArguments
 from rlft.data.examples import Encoder
-from rlft.data.files import Row, Rows
 from rlft.data.layouts import BadRow, Chat, read_chat
 from rlft.data.prompt import Prompt
 from rlft.data.prompts import PromptSet, Scan, select_rows
 from rlft.data.replies import filled_columns, read_reply
-from rlft.data.sources import TRAINING_SPLITS, Source
+from rlft.data.rows import Row, Rows
+from rlft.data.sources import Source
 from rlft.data.split import NO_PAST, Past
+from rlft.data.splits import TRAINING_SPLITS
 from rlft.data.template import Template
 from rlft.errors import UserError
 
@@ -94,10 +95,11 @@ class _TeachingScan(Scan):
 
 
 class TaughtPrompts(PromptSet):
-    def __init__(self, scan: Any, indices: np.ndarray, dropped: int) -> None:
-        super().__init__(scan, indices, dropped)
-        self._scan: _TeachingScan = scan
-        self.has_teacher_prompts = self._scan.has_teacher_prompts
+    _scan: _TeachingScan
+
+    @property
+    def has_teacher_prompts(self) -> bool:
+        return self._scan.has_teacher_prompts
 
     def _prompt(self, index: int) -> Prompt:
         prompt, scan = super()._prompt(index), self._scan
@@ -112,7 +114,5 @@ def load_taught_prompts(
     data: DataArguments, tokenizer: Any, max_tokens: int, replies: Replies | None, past: Past = NO_PAST
 ) -> tuple[TaughtPrompts, TaughtPrompts | None]:
     """Like `load_prompts`. A row is dropped if either of its prompts has more than `max_tokens`."""
-    train, held_out = select_rows(
-        data, partial(_TeachingScan, data, Template(data, tokenizer), max_tokens, replies), past
-    )
-    return TaughtPrompts(*train), TaughtPrompts(*held_out) if held_out else None
+    new_scan = partial(_TeachingScan, data, Template(data, tokenizer), max_tokens, replies)
+    return select_rows(TaughtPrompts, data, new_scan, past)

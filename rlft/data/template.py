@@ -143,21 +143,22 @@ class Template:
         Where that is above `limit`, a closer one is counted word by word.
         """
         size, plain, has_brackets = 0, not chat.variables, False
+        roles: tuple[str, ...] = ()
         for message in chat.messages:
-            size += _most_bytes(text := message["content"])
+            size += len(text) if (text := message["content"]).isascii() else most_bytes(text)
+            roles += (message["role"],)
             plain = plain and len(message) == 2
             has_brackets = has_brackets or "<" in text or "[" in text  # as every chat marker has
         if not plain or (has_brackets and self.is_marked(chat.messages)):
             self.require_whole(chat)
             return float("inf")
-        roles = tuple([message["role"] for message in chat.messages])
-        if roles not in self._overheads:
+        if (overhead := self._overheads.get(roles)) is None:
             skeleton = Chat([{"role": role, "content": "x"} for role in roles], None, {})
             self.require_whole(skeleton)
-            self._overheads[roles] = len(self.encode(skeleton)) + _SEAM_TOKENS * len(roles)
-        if limit < size + self._overheads[roles] and size <= self.most_chars(limit):
+            overhead = self._overheads[roles] = len(self.encode(skeleton)) + _SEAM_TOKENS * len(roles)
+        if limit < size + overhead and size <= self.most_chars(limit):
             size = sum([self._words.most_tokens(message["content"]) for message in chat.messages])
-        return size + self._overheads[roles]
+        return size + overhead
 
     @staticmethod
     def most_chars(tokens: int) -> int:
@@ -168,10 +169,7 @@ class Template:
 def _styled(reply: Message, arguments_as_text: bool, no_empty_text: bool) -> Message:
     """DeepSeek's templates take a call as OpenAI's API writes it."""
     calls = [with_arguments_as_text(call) for call in reply["tool_calls"]] if arguments_as_text else reply["tool_calls"]
-    return reply | {
-        "tool_calls": calls,
-        "content": None if no_empty_text and not reply["content"] else reply["content"],
-    }
+    return reply | {"tool_calls": calls} | ({"content": None} if no_empty_text and not reply["content"] else {})
 
 
 class _WordCosts(dict[str, int]):
@@ -182,16 +180,16 @@ class _WordCosts(dict[str, int]):
 
     def most_tokens(self, text: str) -> int:
         first, *others = text.split(" ")
-        return _most_bytes(first) + sum(map(self.__getitem__, others))
+        return most_bytes(first) + sum(map(self.__getitem__, others))
 
     def __missing__(self, word: str) -> int:
         if len(self) >= _MOST_WORDS or not _WORD.fullmatch(word):  # numbers and the like are too many to remember
-            return 1 + _most_bytes(word)
+            return 1 + most_bytes(word)
         self[word] = len(self._encode(f"a {word}")) - len(self._encode("a"))
         return self[word]
 
 
-def _most_bytes(text: str) -> int:
+def most_bytes(text: str) -> int:
     """Tokenizers may normalise text first, which can lengthen it."""
     if text.isascii():
         return len(text)

@@ -10,7 +10,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rlft.data.layouts import has_prompt_column
-from rlft.data.sources import HELD_OUT_SPLITS, TRAINING_SPLITS, Source, load_table
+from rlft.data.sources import Source, load_table
+from rlft.data.splits import HELD_OUT_SPLITS, TRAINING_SPLITS
 from rlft.errors import UserError
 
 SHARDS = "data/train_sft-00000-of-00001 data/test_sft-00000-of-00001"
@@ -42,6 +43,8 @@ def read(spec, splits=TRAINING_SPLITS):
         ("trainSet testSet", "trainSet", "testSet"),
         ("trainSet/a testSet/a", "trainSet/a", "testSet/a"),
         ("Train TEST valdata", "Train", "valdata"),
+        ("训练集 测试集", "训练集", "测试集"),
+        ("citation notice", "citation notice", "citation notice"),
         ("train holdout", "train", "holdout"),
         ("rows held_out", "rows", "held_out"),
         ("train more", "train", None),

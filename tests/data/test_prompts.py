@@ -10,7 +10,8 @@ from transformers import Qwen2Tokenizer
 
 from rlft.arguments.data import DataArguments
 from rlft.data.layouts import Chat
-from rlft.data.sources import TRAINING_SPLITS, Source, load_table
+from rlft.data.sources import Source, load_table
+from rlft.data.splits import TRAINING_SPLITS
 from rlft.data.template import Template
 from rlft.errors import UserError
 
