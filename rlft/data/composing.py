@@ -28,9 +28,21 @@ def composed(row: Row, prompt_format: str | None) -> Row:
             raise UserError(f"--prompt_format needs the column {column!r}, but a row has only {list(row)[:30]}.")
         if column is not None and holds_messages(str(row[column])):
             raise UserError(f"--prompt_format joins text, but column {column!r} holds messages.")
+        if column is not None and _CHOICES.fullmatch(column):
+            _refuse_index(_value(column, row[column]), row)
         texts += [literal] if column is None else [literal, _shown(column, row[column])]
     text = "".join(texts)
     return row | {COMPOSED: text if all(texts[1::2]) else text.strip()}
+
+
+def _refuse_index(choices: Any, row: Row) -> None:
+    """An index may count from 0 or from 1, and a reply that picks the right letter would not match it."""
+    for name in ("answer", "label", "solution") if isinstance(choices, list) and len(choices) <= 26 else ():
+        if (gold := str(row.get(name))) in map(str, range(len(choices) + 1)) and gold not in map(str, choices):
+            raise UserError(
+                f"--prompt_format gives the choices letters, but column {name!r} holds the index {gold}. Write the "
+                f"""letter there, or keep the index for your own reward: --columns '{{"{name}": "answer_index"}}'"""
+            )
 
 
 def _value(column: str, value: Any) -> Any:

@@ -26,6 +26,7 @@ REFERENCE_COLUMNS = (
     *("solution", "reward_model", "answer", "ground_truth", "final_answer", "answer_key", "answers"),
     *("target", "targets", *_REPLIES, "label"),
 )
+_LIST_OF_TEXTS = re.compile(r"""\[(?!.*['"]\s+['"])['"].*['"]\]""", re.S)  # NumPy's, without commas, cannot be parsed
 _MEDIA_COLUMN = re.compile(r"(image|img|video|audio)s?[ _]?(path|file|file_?name|url|bytes|base64|\d)s?|imgs?")
 _MEDIA_HINT = re.compile(r"(?<![a-z])(image|img|video|audio|picture|photo)", re.I)
 _MEDIA_FILE = re.compile(r"\.(png|jpe?g|gif|webp|bmp|tiff?|mp4|mov|avi|webm|wav|mp3|flac)$", re.I)
@@ -180,7 +181,7 @@ def _reference(row: Row, layout: _Columns, reply: str | None) -> Any:
     # Beside a reply, a true or false label is KTO's. It says whether that reply is a good one.
     verdict = None if label is None else TRUTH.get(str(label).strip().lower().removesuffix(".0"))
     for column in layout.references:
-        is_text = isinstance(value := row[column], str) and "{" not in value
+        is_text = isinstance(value := row[column], str) and "{" not in value and "[" not in value
         if value.strip() if is_text else not is_empty(value := _gold(row, column)):
             return None if verdict is False and column.strip().lower() in _REPLIES else value
     if reply and verdict is not None:
@@ -195,8 +196,10 @@ def _gold(row: Row, column: str) -> Any:
             value = structured(row, column, list)
         elif value.startswith("{") and column.strip().lower() == "reward_model":
             value = structured(row, column, dict)
+        elif _LIST_OF_TEXTS.fullmatch(value) and column.strip().lower() in ("answers", "targets"):
+            value = structured(row, column, list)
     if isinstance(value, dict):
-        return value.get("ground_truth")
+        return value.get("ground_truth", value.get("text"))  # as verl and SQuAD write it
     if isinstance(value, list) and value and isinstance(value[-1], dict):  # TRL's conversational completion
         return value[-1].get("content")
     return value

@@ -38,7 +38,7 @@ class _Spool:
     """Rows in a nameless temporary file: random access for any format, and safe from edits during a long run."""
 
     def __init__(self) -> None:
-        self._file = tempfile.TemporaryFile(buffering=2**16)  # noqa: SIM115
+        self._file: Any = tempfile.TemporaryFile(buffering=2**16)  # noqa: SIM115
         weakref.finalize(self, self._file.raw.close)  # without flushing, which fails again on a full disk
         self._ends, self.flush = array("q", [0]), self._file.flush
 

@@ -15,13 +15,15 @@ KEYWORDS = {
     "test": ("test", "testing", "eval", "evaluation", "holdout", "heldout", "tests", "evals", "测试", "评测"),
 }
 _WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])|训练|验证|测试|评测")
+_GLUED_TEST = re.compile(r"\B(?<!la)(?<!con)(?<!pro)(?<!unit)(?<!py)(?<!shor)(?<!fas)(?<!grea)test(?![a-z])")
 _HELD_OUT = re.compile(r"(held|hold)[-_ ]out", re.I)
 
 
 def kinds_of(name: str) -> set[str]:
-    """The splits that a name mentions, as train_sft, testSet and valdata do."""
-    words = {re.sub("(dataset|set|data)s?$", "", w.lower()) for w in _WORD.findall(_HELD_OUT.sub("holdout", name))}
-    return {kind for kind, keywords in KEYWORDS.items() if words.intersection(keywords)}
+    """The splits that a name mentions, as train_sft, testSet, mathtest and valdata do."""
+    words = _WORD.findall(_GLUED_TEST.sub("_test", _HELD_OUT.sub("holdout", name)))
+    stems = {re.sub("(dataset|set|data)s?$", "", word.lower()) for word in words}
+    return {kind for kind, keywords in KEYWORDS.items() if stems.intersection(keywords)}
 
 
 def pick_split(available: Iterable[str], wanted: tuple[str, ...], named: str | None, spec: str) -> str:

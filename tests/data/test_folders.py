@@ -45,6 +45,7 @@ def read(spec, splits=TRAINING_SPLITS):
         ("Train TEST valdata", "Train", "valdata"),
         ("训练集 测试集", "训练集", "测试集"),
         ("citation notice", "citation notice", "citation notice"),
+        ("gsm8ktrain gsm8ktest", "gsm8ktrain", "gsm8ktest"),
         ("train holdout", "train", "holdout"),
         ("rows held_out", "rows", "held_out"),
         ("train more", "train", None),

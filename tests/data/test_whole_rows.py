@@ -140,3 +140,16 @@ def test_a_role_that_the_template_skips_is_refused(write, load):
 def test_text_about_tags_and_lists_stays_text(write, load):
     texts = ["What does <image> do in SVG?", '[{"from": "Oslo", "value": 3}]']
     assert [prompt.messages[0]["content"] for prompt in load(write([{"prompt": t} for t in texts]))[0]] == texts
+
+
+def test_several_gold_answers_from_a_csv_cell_and_as_squad_writes_them(write, load):
+    cell = write("question,answers\nQ,\"['Paris', 'Lutetia']\"\n", "data.csv")
+    squad = write([{"question": "Q", "answers": {"text": ["Paris", "Lutetia"], "answer_start": [0, 9]}}])
+    assert [prompt.reference for prompt in load(cell, squad)[0]] == [["Paris", "Lutetia"]] * 2
+
+
+def test_lettered_choices_refuse_an_index_as_their_gold_answer(write, load):
+    path, joined = write([{"question": "Q", "choices": ["x", "y"], "answer": 1}]), "{question} {choices}"
+    with pytest.raises(UserError, match="holds the index 1"):
+        load(path, prompt_format=joined)
+    assert load(path, prompt_format=joined, columns={"answer": "answer_index"})[0][0].columns["answer_index"] == 1
