@@ -4,17 +4,18 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import chain
+from random import Random
 from typing import Any, Self
-from uuid import uuid4
 
 from rlft.data.prompt import Prompt
 from rlft.data.sample import Sample
 
 _ELSEWHERE = Prompt((), [], {}, "")
+_IDS = Random()  # which no seed reaches
 
 
 def new_request_id() -> str:
-    return f"chatcmpl-{uuid4().hex}"
+    return f"chatcmpl-{_IDS.getrandbits(128):032x}"
 
 
 @dataclass(eq=False)

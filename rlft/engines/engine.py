@@ -6,7 +6,7 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future
-from contextlib import AbstractContextManager, closing, nullcontext
+from contextlib import AbstractContextManager, closing, nullcontext, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from threading import Condition, Lock
@@ -88,7 +88,7 @@ class Engine(ABC):
 
     def __init__(self, mesh: Mesh) -> None:
         self.mesh, self.version = mesh, -1
-        self._futures: dict[Request, Future[Completion]] = {}
+        self._futures: dict[Request, asyncio.Future[Completion]] = {}
         self._waiting: list[Request] = []  # those that no step has taken yet
         self._changed, self._serving = Condition(), Lock()
         self._is_stale, self._patience, self._rejoined_at = False, LEAST_PATIENCE, -1
@@ -118,13 +118,12 @@ class Engine(ABC):
             self._retrying(lambda: None, version)
 
     async def generate(self, request: Request) -> Completion:
-        future: Future[Completion] = Future()
-        future.set_running_or_notify_cancel()  # so that it still takes its result if the caller gives up
+        future: asyncio.Future[Completion] = asyncio.Future()
         with self._changed:
             self._futures[request], version = future, self.version
             self._waiting.append(request)
             self._changed.notify_all()
-        return replace(await asyncio.wrap_future(future), version=max(version, self._rejoined_at))
+        return replace(await future, version=max(version, self._rejoined_at))
 
     def generate_all(self, requests: Sequence[Request]) -> list[Completion]:
         """For a caller without coroutines."""
@@ -155,7 +154,8 @@ class Engine(ABC):
             with self._changed:
                 live.discard(client)
                 ended.append(client)
-                self._changed.notify_all()
+                if len(self._waiting) >= len(live):
+                    self._changed.notify_all()
 
         for client in clients:
             client.add_done_callback(end)
@@ -185,14 +185,16 @@ class Engine(ABC):
     def _advance(self, new: list[Request]) -> None:
         started = time.monotonic()
         try:
-            for request, completion in self.step(new):
-                with self._changed:
-                    future = self._futures.pop(request)
-                future.set_result(completion)
+            finished = dict(self.step(new))
         except ServerLost:
             with self._changed:
                 self._waiting = list(self._futures)
             raise
+        with self._changed:
+            results = {self._futures.pop(request): completion for request, completion in finished.items()}
+        for loop in {future.get_loop() for future in results}:  # one wake-up for all
+            with suppress(RuntimeError):  # the loop has closed
+                loop.call_soon_threadsafe(_deliver, loop, results)
         self._patience = max(LEAST_PATIENCE, PATIENCE_SHARE * (time.monotonic() - started))
 
     def _retrying(self, work: Callable[[], None], present: int, attempts: int = ATTEMPTS) -> None:
@@ -209,3 +211,9 @@ class Engine(ABC):
                 raise RunError(f"{error} See the server's log for the cause.") from None
             notice(f"{error} Waiting for it, to send the weights again.")
         return self._retrying(work, present, attempts - 1)
+
+
+def _deliver(loop: asyncio.AbstractEventLoop, results: dict[asyncio.Future, Completion]) -> None:
+    for future, completion in results.items():
+        if future.get_loop() is loop and not future.cancelled():
+            future.set_result(completion)

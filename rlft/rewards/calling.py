@@ -179,7 +179,7 @@ def _arguments(batch: Batch, swift_style: bool, result: Graded) -> dict[str, Any
         **({"trajectory_inputs": trajectories} if trajectories else {}),
         "prompts": prompts,
         "completions": texts if swift_style else replies,
-        "completion_ids": [list(episode.token_ids) for episode in episodes],
+        "completion_ids": [episode.token_ids for episode in episodes],
         "trainer_state": batch.state,
         "log_metric": lambda name, value: result.metrics.append((metric_name(str(name)), float(value))),
         "log_extra": lambda name, values: result.extras.update({column_name(str(name)): list(map(_loggable, values))}),
@@ -193,8 +193,9 @@ def _prompt(episode: Episode, system: str) -> list[dict]:
 
 def _response_ids(episode: Episode) -> list:
     """Flat for one turn, and one list per reply for several."""
-    replies = episode.scheduled_ids or episode.reply_ids or [episode.token_ids]
-    return [list(ids) for ids in replies] if episode.replies else list(episode.token_ids)
+    if not episode.replies:
+        return episode.token_ids
+    return [list(ids) for ids in episode.scheduled_ids or episode.reply_ids or [episode.token_ids]]
 
 
 def _prompt_ids(episodes: list[Episode], swift_style: bool) -> list[str]:

@@ -221,8 +221,8 @@ class Rewards:
 
     def _before_reply(self, episode: Episode) -> tuple[int, ...]:
         """The last tokens before the last reply. One that was sampled in parts is taken to open as the first did."""
-        last = episode.reply_ids[-1] if episode.reply_ids else episode.token_ids
-        earlier = episode.token_ids[: len(episode.token_ids) - len(last)]
+        last = episode.reply_ids[-1] if episode.reply_ids else []
+        earlier = episode.token_ids[: -len(last)] if last else []
         if earlier and len(episode.text) > len(self._tokenizer.decode(last)):
             earlier = []
         return (*episode.prompt.token_ids[-TAIL_TOKENS:], *earlier[-TAIL_TOKENS:])[-TAIL_TOKENS:]

@@ -18,9 +18,13 @@ class EventLoop:
 
     def start(self, awaitables: Iterable[Awaitable]) -> list[Future]:
         """On return, each has run up to its first wait."""
-        *futures, last = [self._submit(each) for each in (*awaitables, asyncio.sleep(0))]
-        last.result()
-        return futures
+
+        async def start_all() -> list[Future]:  # from here, each would wake the loop's thread
+            futures = list(map(self._submit, awaitables))
+            await asyncio.wrap_future(self._submit(asyncio.sleep(0)))
+            return futures
+
+        return self._submit(start_all()).result()
 
     def call(self, function: Callable[[], Any], seconds: float) -> Any:
         """Call a user's function or coroutine. Raises `Stuck` if it takes longer."""

@@ -1,5 +1,6 @@
 """What plays an episode, and its simplest case: one reply to the prompt."""
 
+import asyncio
 from typing import Any, Protocol
 
 import numpy as np
@@ -18,7 +19,9 @@ class Harness(Protocol):
 
 class OneTurn:
     def __init__(self, tokenizer: Any) -> None:
-        self._decode = tokenizer.backend_tokenizer.decode if tokenizer.is_fast else tokenizer.decode
+        # A fast tokenizer's own batches use all cores.
+        self._decode = tokenizer.backend_tokenizer.decode_batch if tokenizer.is_fast else tokenizer.batch_decode
+        self._undecoded: dict[Episode, list[int]] = {}
 
     async def play(self, episode: Episode, engine: Engine, sampling: Sampling) -> None:
         prompt = episode.prompt
@@ -28,7 +31,12 @@ class OneTurn:
         episode.samples = [Sample.of(prompt.prefix, ids, True, **fields)]
         episode.finish_reason, episode.sampled_tokens = reply.finish_reason, len(ids)
         # Only the closing stop token is left out: tags such as <think> can be special tokens too.
-        episode.text = self._decode(ids[:-1] if ids[-1] in sampling.stop_token_ids else ids, skip_special_tokens=False)
+        self._undecoded[episode] = ids[:-1] if ids[-1] in sampling.stop_token_ids else ids
+        await asyncio.sleep(0)  # for the others that the same step has ended
+        replies, self._undecoded = self._undecoded, {}
+        texts = self._decode(list(replies.values()), skip_special_tokens=False) if replies else ()
+        for each, text in zip(replies, texts, strict=True):
+            each.text = text
 
     def close(self) -> None:
         """It holds nothing."""
