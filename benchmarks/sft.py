@@ -61,7 +61,13 @@ def time_trl(case: Case, model: str, packing: bool) -> dict[str, float]:
         accumulation = max(1, sum(len(row["input_ids"]) for row in data) // case.steps // (batch * PACKED_LENGTH))
         loading |= {"attn_implementation": register_varlen()} if gpu else {}
     settings = dict(per_device_train_batch_size=batch, gradient_accumulation_steps=accumulation, max_steps=case.steps)
-    settings |= dict(packing=packing, max_length=PACKED_LENGTH, completion_only_loss=True, model_init_kwargs=loading)
+    settings |= dict(
+        packing=packing,
+        padding_free=packing and gpu,
+        max_length=PACKED_LENGTH,
+        completion_only_loss=True,
+        model_init_kwargs=loading,
+    )
     settings |= dict(gradient_checkpointing=False, use_liger_kernel=gpu, bf16=gpu, use_cpu=not gpu)
     settings |= dict(report_to="none", save_strategy="no", logging_strategy="no", disable_tqdm=True)
     with tempfile.TemporaryDirectory() as folder:
@@ -82,18 +88,13 @@ def register_varlen() -> str:
     from torch.nn.attention.varlen import varlen_attn
     from transformers import AttentionInterface
 
-    bounds = {}
-
-    def attend(module: object, *states: torch.Tensor, position_ids: torch.Tensor, scaling: float, **_: object) -> tuple:
-        if module.layer_idx == 0:
-            starts = (position_ids[0] == 0).nonzero()[:, 0]
-            bounds["starts"] = torch.cat([starts, starts.new_tensor([position_ids.numel()])]).int()
-            bounds["longest"] = int(bounds["starts"].diff().max())
-        query, key, value = (each.squeeze(0).transpose(0, 1) for each in states[:3])
-        layout = bounds["starts"], bounds["starts"], bounds["longest"], bounds["longest"]
-        return varlen_attn(query, key, value, *layout, scale=scaling, window_size=(-1, 0), **_GROUPED_HEADS)[None], None
-
     from rlft.model.attention import _GROUPED_HEADS
+
+    def attend(_: object, *states: torch.Tensor, scaling: float, **batch: object) -> tuple:
+        query, key, value = (each.transpose(1, 2).flatten(0, 1) for each in states[:3])
+        layout = (batch[name] for name in ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k"))
+        output = varlen_attn(query, key, value, *layout, scale=scaling, window_size=(-1, 0), **_GROUPED_HEADS)
+        return output.unflatten(0, (len(states[0]), -1)), None
 
     AttentionInterface.register("torch_varlen", attend)
     return "torch_varlen"
