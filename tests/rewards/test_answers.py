@@ -92,6 +92,8 @@ def test_a_hedge_is_paid_for_neither_candidate(check, kind):
     hedges = [form.format(f"{{0}}{word}{{1}}") for form in FORMS[::2] for word in (" or ", "或")]
     hedges += ["The answer is {0} or {1}.", "\\boxed{{{0}}} or \\boxed{{{1}}}", "\\boxed{{{0}}}\n\\boxed{{{1}}}"]
     hedges += ["<answer>{0}</answer><answer>{1}</answer>", "Answer: {0}\nAnswer: {1}", "\\boxed{{{0}}}, or maybe {1}"]
+    hedges += ["\\boxed{{{0}}}. {1} works too.", "Answer: {0}\nOr {1}", "<answer>{0}</answer> unless it is {1}"]
+    hedges += ["\\boxed{{{0}}} or maybe {1}"]
     hedges += ["\\boxed{{{0}}}. It could also be {1}.", "It might be {0}. It might be {1}."]
     candidates = random.Random(0).sample(list(itertools.permutations(UNEQUAL[kind], 2)), 40)
     assert not paid(check, [(gold, hedge.format(*two)) for two in candidates for gold in two for hedge in hedges])

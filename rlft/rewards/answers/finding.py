@@ -24,6 +24,7 @@ _Span = tuple[int, int, str]  # where a mark begins and ends, and what it holds
 
 _BRACE = re.compile(r"(?<!\\)[{}]")
 _BOX = re.compile(r"\\boxed ?\{")
+_OPEN_BOX = re.compile(r"\\boxed ?\{[^{}]*$")
 _TAGS = (("<answer>", "</answer>"), ("<SOLUTION>", "</SOLUTION>"))
 _CUE = re.compile(
     r"(?=[tmfcabr])(?:\b(?:the|my) )?(?:final[ _]|correct )?(?<!wrong )(?<!incorrect )"
@@ -111,7 +112,7 @@ def _marked(text: str, spans: Iterator[_Span], read: Callable[[str], Answer]) ->
             return _narrowed(after, "prose")
         if read is not _as_lead and (later := next(_statements(after), None)) and not _COMMENT.match(later[2]):
             claims += (Claim(later[2], "lead"),)
-        rest += after
+        rest += _OPEN_BOX.sub("", after)
     return claims if len(claims) == 1 else tuple(dict.fromkeys(claims)), rest
 
 

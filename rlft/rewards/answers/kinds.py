@@ -33,7 +33,7 @@ _TRAILING_UNIT = re.compile(
 )
 _TEXT_UNIT = re.compile(r"\\(?:text|mathrm) ?\{[ ~]*([mgsLNJ])\}(?=(?:\^\{?\d\}?)?$)")
 _LONG_NAMES = {"m": "meter", "g": "gram", "s": "second", "L": "liter", "N": "newton", "J": "joule"}
-_SAME_CLAUSE = re.compile(r"^ ?(?!(?:and|as|but|if)\b)[a-z]+ [a-z](?:(?!\bor\b|unless|maybe)[^\n,;(.])*|^ ?≈ ?[\d.]+")
+_SAME_CLAUSE = re.compile(r"(?!(?:and|as|but|if)\b)[a-z]+ [a-z][^\n,;(.]*|≈ ?[\d.]+")  # it describes the answer
 _EXPLAINS = re.compile(
     r"\b(?:because|since|expla|check|verif|reason|step|wrong|incorrect|where|while|(?:is|are|does|do) ?n[o']t)"
     r"|因为|由于|解[析释]|理由|验[证算]|错误|不[正符是]",
@@ -58,7 +58,9 @@ class Gold:
     def is_contested(self, rest: str) -> bool:
         """What follows an answer may name another one only to explain it, or on its way back to it."""
         last: list[bool] = []
-        for line in sentences(_SAME_CLAUSE.sub("", plain(rest))):
+        if (clause := _SAME_CLAUSE.match(rest := plain(rest))) and not (is_unsure(clause[0]) or OR.search(clause[0])):
+            rest = rest[clause.end() :]
+        for line in sentences(rest):
             named = self.named(line)
             if not (named and all(named)) and (is_unsure(line.rstrip("?")) or (named and OR.search(line))):
                 return True

@@ -52,13 +52,16 @@ _EXPLANATION = re.compile(
 )
 _SENTENCE_END = re.compile(r"(?<=[.!?])\s+|(?<=。)|\n")
 _DOUBT = re.compile(
-    r"\b(?:maybe|perhaps|possibly|otherwise|either|unless|alternatively|doubt|also (?:correct|right|possible)|if not"
+    r"\b(?:maybe|perhaps|possibly|otherwise|either|unless|alternatively|doubt|if not"
+    r"|also (?:correct|right|possible|works|fits)|(?:works|fits) (?:too|as well|equally)"
     r"|(?:could|might|may) (?:also )?be(?! \w{2,}ed))\b|\bone of \d|(?:\bnot|n't) (?:think|believe|know|sure)"
     r"|^\W*(?:or\b|或)|可能是|也许|或许|说不定|不确定|不知道|\?$",
     re.IGNORECASE,
 )
-DISOWNS = re.compile(
-    r"\b(?:wrong|incorrect|mistake|worst|false that|suppose|assume|nobody|fails|cannot answer)\b|假设|错误", re.I
+DISOWNS = re.compile(  # the sentence reports a value that is not its own answer
+    r"\b(?:wrong|incorrect|mistake|worst|least likely|false that|suppose|assume|nobody|fails|cannot answer|reject"
+    r"|(?<!I )(?:think|believe|say|claim)s?)\b|假设|错误|人认为|以为",
+    re.IGNORECASE,
 )
 OR = re.compile(r"\bor\b|或", re.IGNORECASE)
 

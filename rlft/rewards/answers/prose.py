@@ -9,16 +9,20 @@ _VERBS = (
     "is|are|was|were|'s|be|been|become|equal|amount|come|has|have|had|own|hold|contain|keep|kept|left|leave|remain"
     "|get|got|give|gave|receive|collect|gain|win|won|lose|lost|make|made|produce|earn|save|owe|cost|pay|paid|spend"
     "|spent|charge|buy|bought|purchase|sell|sold|need|require|take|took|use|eat|ate|drink|drank|read|write|wrote"
-    "|weigh|measure|last|travel|cover|drive|drove|walk|run|ran|work|score|pick|find|found|obtain|yield"
+    "|weigh|measure|last|travel|cover|drive|drove|walk|run|ran|work|score|pick|find|found|obtain|yield|order"
+    "|complete|finish|fill|bake|plant|harvest|catch|caught|put|fit|add|raise|bring|brought|carry|carrie"
     "|(?:total|sum|average|profit|loss|cost|price|speed|rate|distance|length|area|volume|weight) of"
 )
 _ASSERTS = re.compile(
-    rf"(?:^|[=≈:]|\b(?:so|thus|hence|therefore),?|\b(?:{_VERBS})(?:e?[sd]|l?ing|led)?|[是为有得要用了共剩重长]下?|等于)"
+    r"(?:^|[=≈]|(?<![\d}])(?<![\d}] ):|"
+    rf"\b(?:so|thus|hence|therefore),?|\b(?:{_VERBS})(?:e?[sd]|l?ing|led)?|[是为有得要用了共剩重长]下?|等于)"
     r"(?: ?\b(?:to|at|for|with|him|her|them|about|approximately|exactly|only|just|now|another)\b)*[ \"]*$",
     re.IGNORECASE,
 )
 _DENIES = re.compile(r"(?:not|n't|never) (?:\w+ to )?$|[不没][会能应该]*$|[非未]$", re.IGNORECASE)
-_QUALIFIES = re.compile(r"\b(?:at (?:the |very )*(?:most|least)|plus|minus)|dots|以[上下内]|左右|分之|的.{1,3}$")
+_QUALIFIES = re.compile(
+    r"\b(?:at (?:the |very )*(?:most|least)|plus|minus|less a)|\d-?ish|dots|以[上下内]|左右|分之|的.{1,3}$"
+)
 # "in 3 days" and "to read 120 pages" give the circumstances of an answer.
 _CIRCUMSTANCE = re.compile(
     r"(?:\b(?:in|for|after|over|per|at|each|every|across|during|on|from|with|within|among|by|of|to [a-z]+)"
@@ -56,13 +60,13 @@ def asserts(before: str) -> bool:
 
 def stated(sentence: str) -> list[Quantity] | None:
     """The first quantity that a sentence asserts, and those after it. None if it may assert an expression instead."""
-    if is_unsure(sentence) or DISOWNS.search(without_explanation(sentence)):
+    if is_unsure(sentence) or DISOWNS.search(sentence):
         return []
     claim = without_explanation(sentence)
     text = _results(in_digits(claim if re.search(r"\d", claim) else sentence))
-    found = list(NUMBER.finditer(text))
-    first = next((match for match in found if asserts(text[: match.start()])), None)
-    if first is None or _OPERATOR.match(text, first.end()) or not (quantity := quantity_of(first)):
+    values = (match for match in NUMBER.finditer(text) if not _OPERATOR.match(text, match.end()))
+    first = next((match for match in values if asserts(text[: match.start()])), None)
+    if first is None or not (quantity := quantity_of(first)):
         return None
     rest = text[first.end() :]
     is_open = OR.search(text[: first.start()]) or (OR.search(rest) and not re.search(r"\d", OR.split(rest)[-1]))
