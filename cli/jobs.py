@@ -6,28 +6,17 @@ from typing import Any, NamedTuple
 
 
 class Job(NamedTuple):
+    pipeline: str  # a module of rlft.pipelines
     arguments: str
-    pipeline: str
     summary: str
-    distributed: bool = False  # NPROC_PER_NODE and NNODES launch it under torchrun
 
 
 JOBS = {
-    "rlhf": Job(
-        "rlft.arguments.rlhf:RLHFArguments", "rlft.pipelines.rlhf:run", "Train with GRPO or another method.", True
-    ),
-    "sft": Job("rlft.arguments.offline:SFTArguments", "rlft.pipelines.sft:run", "Train on written replies.", True),
-    "deploy": Job(
-        "rlft.arguments.deploy:DeployArguments",
-        "rlft.pipelines.deploy:run",
-        "Serve a model to OpenAI clients and to a trainer.",
-    ),
-    "infer": Job(
-        "rlft.arguments.infer:InferArguments", "rlft.pipelines.infer:run", "Chat with a model, or score a dataset."
-    ),
-    "export": Job(
-        "rlft.arguments.export:ExportArguments", "rlft.pipelines.export:run", "Merge a LoRA adapter into its model."
-    ),
+    "rlhf": Job("rlhf", "rlft.arguments.rlhf:RLHFArguments", "Train with GRPO or another method."),
+    "sft": Job("sft", "rlft.arguments.offline:SFTArguments", "Train on written replies."),
+    "deploy": Job("deploy", "rlft.arguments.deploy:DeployArguments", "Serve a model to OpenAI clients and trainers."),
+    "infer": Job("infer", "rlft.arguments.infer:InferArguments", "Chat with a model, or score a dataset."),
+    "export": Job("export", "rlft.arguments.export:ExportArguments", "Merge a LoRA adapter into its model."),
 }
 JOBS["rollout"] = JOBS["deploy"]  # ms-swift's name for a trainer's server
 

@@ -12,7 +12,7 @@ from rlft.checkpoints.saved import PROGRESS
 from rlft.data.episode import Episode, samples_of
 from rlft.data.sample import Prefix, Sample
 from rlft.files import read_json, write_json
-from rlft.run.evaluation import Evaluation
+from rlft.run.outcome import Evaluation
 from rlft.runtime.mesh import Mesh
 from rlft.runtime.transfer import announce, deal
 

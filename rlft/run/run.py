@@ -12,9 +12,8 @@ from rlft.data.episode import Episode
 from rlft.model.memory import GIB
 from rlft.run import stopping
 from rlft.run.checkpoint import Checkpoints
-from rlft.run.evaluation import Evaluation
 from rlft.run.health import Health
-from rlft.run.outcome import forget_replies
+from rlft.run.outcome import Evaluation, forget_replies
 from rlft.run.progress import Progress
 from rlft.run.reporter import Reporter
 from rlft.run.stopwatch import Stopwatch

@@ -7,7 +7,7 @@ from typing import Protocol
 
 from rlft.backends.backend import Backend
 from rlft.data.episode import Episode
-from rlft.run.evaluation import Evaluation
+from rlft.run.outcome import Evaluation
 from rlft.run.run import Run
 from rlft.trainer.method import Method
 

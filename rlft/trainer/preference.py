@@ -19,7 +19,7 @@ from rlft.model.sharding import reshard
 from rlft.model.transformers_private import resume_without_weights
 from rlft.model.weights import whole
 from rlft.run.checkpoint import Checkpoints
-from rlft.run.evaluation import Evaluation
+from rlft.run.outcome import Evaluation
 from rlft.run.run import Run
 from rlft.runtime.mesh import Mesh
 

@@ -16,7 +16,7 @@ from rlft.data.episode import Episode, groups_of, samples_of
 from rlft.data.prompt import Prompt
 from rlft.data.sample import Sample
 from rlft.errors import UserError
-from rlft.run.evaluation import Evaluation
+from rlft.run.outcome import Evaluation
 from rlft.run.run import Run
 from rlft.runtime.transfer import announce
 from rlft.trainer.advantages import advantages

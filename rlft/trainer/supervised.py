@@ -14,7 +14,7 @@ from rlft.data.examples import UNTRAINED, Example, Examples
 from rlft.data.sample import Prefix, Sample
 from rlft.loss import Head, LossOutput
 from rlft.loss.fused import TokenLoss, fused_loss
-from rlft.run.evaluation import Evaluation
+from rlft.run.outcome import Evaluation
 from rlft.run.schedule import OfflineSchedule
 from rlft.runtime.mesh import Mesh
 from rlft.runtime.transfer import announce

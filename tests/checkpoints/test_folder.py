@@ -17,9 +17,8 @@ from rlft.checkpoints.saved import checkpoints_in
 from rlft.errors import UserError
 from rlft.pipelines.prepare import prepare
 from rlft.pipelines.rlhf import open_trainer
-from rlft.run.evaluation import Evaluation
 from rlft.run.folder import tidy
-from rlft.run.outcome import best_of
+from rlft.run.outcome import Evaluation, best_of
 from tests.checkpoints.comparing import tensors
 from tests.trainer.runs import options, read_log, trainer_for
 

@@ -17,8 +17,7 @@ from rlft.errors import UserError
 from rlft.pipelines import export, infer
 from rlft.pipelines.prepare import prepare
 from rlft.pipelines.rlhf import open_trainer
-from rlft.run.evaluation import Evaluation
-from rlft.run.outcome import summary
+from rlft.run.outcome import Evaluation, summary
 from tests.stages.jobs import write
 from tests.trainer.runs import checksum, options, read_log
 
