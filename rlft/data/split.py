@@ -101,16 +101,16 @@ class Table:
 
     def asks(self, keys: np.ndarray) -> np.ndarray:
         """By row, whether its prompt is one of these."""
-        return np.isin(self.keys, keys) | np.isin(self.aliases, keys)
+        return _among(self.keys, keys) | _among(self.aliases, keys)
 
     def touches(self, keys: np.ndarray) -> np.ndarray:
         """By row, whether training on it trains on one of these prompts."""
         found = self.asks(keys)
-        found[self.turn_rows[np.isin(self.turn_keys, keys)]] = True
+        found[self.turn_rows[_among(self.turn_keys, keys)]] = True
         return found
 
     def keys_trained_by(self, rows: np.ndarray) -> np.ndarray:
-        return np.concatenate([self.keys[rows], self.turn_keys[np.isin(self.turn_rows, rows)]])
+        return np.concatenate([self.keys[rows], self.turn_keys[_among(self.turn_rows, rows)]])
 
 
 class Division(NamedTuple):
@@ -129,7 +129,7 @@ def divide(table: Table, named: Table | None, ratio: float, past: Past) -> Divis
         is_same_set = np.array_equal(division.split.scored, known.scored)
         since = known.since if is_same_set else past.next_step
         division = division._replace(split=replace(division.split, since=since))
-    if seen := np.isin(division.split.scored, division.split.trained).sum():
+    if seen := _among(division.split.scored, division.split.trained).sum():
         logger.warning("%d held-out rows have a prompt that the model is or was trained on, which flatters it.", seen)
     return division
 
@@ -163,8 +163,8 @@ def _by_content(table: Table, named: Table | None, ratio: float, past: Past) -> 
     elif named:
         scored = _unseen(named, known)
     else:
-        unseen = held_out[~np.isin(held_out, known.trained)] if ratio else _no_keys()
-        scored = offered[np.isin(table.keys[offered], unseen)]
+        unseen = held_out[~_among(held_out, known.trained)] if ratio else _no_keys()
+        scored = offered[_among(table.keys[offered], unseen)]
     if ratio and not len(scored):
         raise UserError(_why_none_is_held_out(table, known))
     if table.pools and not len(train):
@@ -172,7 +172,7 @@ def _by_content(table: Table, named: Table | None, ratio: float, past: Past) -> 
             "No row is left to train on: every prompt of --dataset is in --val_dataset, or was held out by the "
             "checkpoint that the run starts from. Hold out other rows, or a share with --split_dataset_ratio."
         )
-    if count := is_left_out[offered].sum() - (0 if named else np.isin(scored, offered).sum()):
+    if count := is_left_out[offered].sum() - (0 if named else _among(scored, offered).sum()):
         logger.warning("%d rows of --dataset are left out of training, because their prompts are held out.", count)
     if named and (count := len(named.rows) - len(scored)) > 0:
         reason = "the run keeps the set that it had" if past.is_binding else "the checkpoint was trained on them"
@@ -195,7 +195,7 @@ def _draw(table: Table, ratio: float, known: Split) -> Iterator[np.ndarray]:
     settled = np.concatenate([known.held_out, known.trained])
     for pool in table.pools if ratio else ():
         keys, firsts = np.unique(table.keys[pool.rows], return_index=True)
-        is_open = ~np.isin(keys, settled)
+        is_open = ~_among(keys, settled)
         keys = keys[is_open][np.argsort(-pool.ranks[firsts[is_open]])]
         yield keys[: _share(len(keys), ratio)]
         settled = np.concatenate([settled, keys])
@@ -203,8 +203,8 @@ def _draw(table: Table, ratio: float, known: Split) -> Iterator[np.ndarray]:
 
 def _recorded(table: Table, keys: np.ndarray) -> np.ndarray:
     """The rows with these keys, in their order, on which the seeds of an evaluation depend."""
-    rows = np.concatenate([listed := table.rows, np.setdiff1d(np.flatnonzero(np.isin(table.keys, keys)), listed)])
-    rows = rows[np.isin(table.keys[rows], keys)]
+    rows = np.concatenate([listed := table.rows, np.setdiff1d(np.flatnonzero(_among(table.keys, keys)), listed)])
+    rows = rows[_among(table.keys[rows], keys)]
     by_key: dict[int, deque[int]] = defaultdict(deque)
     for row, key in zip(rows.tolist(), table.keys[rows].tolist(), strict=True):
         by_key[key].append(row)
@@ -222,7 +222,7 @@ def _recorded(table: Table, keys: np.ndarray) -> np.ndarray:
 
 
 def _why_none_is_held_out(table: Table, known: Split) -> str:
-    if np.isin(table.keys, known.trained).any():
+    if _among(table.keys, known.trained).any():
         return (
             "--split_dataset_ratio finds no row to hold out: the checkpoint's run has trained on these prompts. "
             "Give unseen rows as --val_dataset, or set --split_dataset_ratio 0."
@@ -241,3 +241,10 @@ def _set(*parts: np.ndarray) -> np.ndarray:
     """Sorted and distinct. On a million keys, np.unique's hashing takes many times as long."""
     keys = np.sort(np.concatenate(parts))
     return np.delete(keys, np.flatnonzero(keys[1:] == keys[:-1]))
+
+
+def _among(values: np.ndarray, others: np.ndarray) -> np.ndarray:
+    """np.isin, without its np.unique."""
+    if not len(others := np.sort(others)):
+        return np.zeros(len(values), bool)
+    return others.take(others.searchsorted(values), mode="clip") == values
