@@ -33,15 +33,8 @@ def plan_batch(optimization: OptimizationArguments, grpo: GRPOArguments, world_s
         device_rows = group // math.gcd(group, world_size * micro_batches)
     micro_batch_rows = device_rows * world_size
     rollout_rows = grpo.generation_batch_size or micro_batch_rows * micro_batches
-    return BatchPlan(
-        world_size=world_size,
-        device_rows=device_rows,
-        micro_batch_rows=micro_batch_rows,
-        accumulation=accumulation,
-        step_rows=micro_batch_rows * accumulation,
-        rollout_rows=rollout_rows,
-        prompts_per_rollout=rollout_rows // group,
-    )
+    step_rows, prompts = micro_batch_rows * accumulation, rollout_rows // group
+    return BatchPlan(world_size, device_rows, micro_batch_rows, accumulation, step_rows, rollout_rows, prompts)
 
 
 def too_many_rows(rows: int) -> str:
