@@ -1,5 +1,6 @@
 """Reads the datasets once, checks every row, and serves prompts by index in flat memory."""
 
+import io
 import logging
 import os
 import pickle
@@ -10,7 +11,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import compress
-from typing import Any, TypeVar, overload
+from typing import Any, TypeVar, cast, overload
 
 import numpy as np
 from tqdm import tqdm
@@ -38,7 +39,7 @@ class _Spool:
     """Rows in a nameless temporary file: random access for any format, and safe from edits during a long run."""
 
     def __init__(self) -> None:
-        self._file: Any = tempfile.TemporaryFile(buffering=2**16)  # noqa: SIM115
+        self._file = cast(io.BufferedRandom, tempfile.TemporaryFile(buffering=2**16))  # noqa: SIM115
         weakref.finalize(self, self._file.raw.close)  # without flushing, which fails again on a full disk
         self._ends, self.flush = array("q", [0]), self._file.flush
 
