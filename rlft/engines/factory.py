@@ -10,9 +10,9 @@ from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 from rlft.arguments.rlhf import RLHFArguments
 from rlft.data import PromptSet
 from rlft.engines.engine import Engine, Weights
-from rlft.engines.longrope import check_vllm_context
 from rlft.engines.remote.connection import connect
 from rlft.engines.requirements import require
+from rlft.engines.vllm.settings import check_vllm_context
 from rlft.errors import UserError
 from rlft.model.layers import rope_switch
 from rlft.model.quantised import stored_quantisation

@@ -19,6 +19,7 @@ from rlft.engines.embedded import EmbeddedEngine
 from rlft.engines.remote.engine import RemoteEngine
 from rlft.engines.server import routes
 from rlft.engines.server.staging import Staging
+from rlft.engines.server.tools import TOOLS
 from rlft.errors import RunError, UserError
 from tests.engines import generate, sync
 from tests.servers.helpers import ROUNDING, SAMPLING, free_port, gap, requests, update
@@ -62,7 +63,9 @@ class LocalServer:
         self.port, model = port or free_port(), AutoModelForCausalLM.from_pretrained(model_dir, use_kernels=False)
         self.url, self.backend = f"http://127.0.0.1:{self.port}", Backend(model)
         args = parse_job(DeployArguments, {"model": model_dir, "api_key": key})
-        app = routes.Server(args, model.config, self.backend, JSONResponse("the engine's own route"))
+        app = routes.Server(
+            args, model.config, self.backend, JSONResponse("the engine's own route"), parses_tools=False
+        )
         self.server = uvicorn.Server(uvicorn.Config(app, port=self.port, lifespan="off", log_level="critical"))
         self.thread = threading.Thread(target=self.server.run, daemon=True)
         self.thread.start()
@@ -150,6 +153,15 @@ def test_nothing_samples_after_a_failed_load(model_dir, start):
     server.backend.broken = False
     assert gap(model, engine) < ROUNDING
     assert send(server, "POST", "/v1/completions").status_code == 200
+
+
+def test_calls_that_no_parser_reads_are_refused_with_a_flag_that_exists(start):
+    server = start()
+    for path in ("/v1/chat/completions", "/v1/responses"):
+        refusal = send(server, "POST", path, json={"tools": TOOLS})
+        assert refusal.status_code == 400 and "--tool_call_parser" in refusal.json()["error"]["message"]
+    for body in ({"tools": TOOLS, "tool_choice": "none"}, {"tools": []}, [1]):
+        assert send(server, "POST", "/v1/chat/completions", json=body).json() == "the engine's own route"
 
 
 def test_a_web_page_cannot_reach_a_keyless_server(start):

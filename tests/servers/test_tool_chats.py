@@ -4,13 +4,10 @@ import json
 from importlib.resources import files
 
 import pytest
-from starlette.responses import JSONResponse
-from starlette.testclient import TestClient
 
 from rlft.arguments.deploy import DeployArguments
 from rlft.checkpoints.jobs import parse_job
 from rlft.engines.server.tools import CALL, CHAT, TOOLS, template_and_parser
-from rlft.engines.server.wording import Reworded
 from rlft.errors import UserError
 from tests.tiny import make_tokenizer
 
@@ -71,15 +68,9 @@ def test_the_system_prompt_of_training_stays_beside_the_tools():
     assert "Be brief." in text and json.dumps(TOOLS[0]) in text
 
 
-def test_calls_that_no_parser_reads_are_refused_with_a_flag_that_exists():
+def test_calls_of_an_unknown_form_get_no_parser():
     tokenizer = make_tokenizer("{{ tools }}{{ messages }}")
     assert template_and_parser(parse_job(DeployArguments, {"model": "m"}), tokenizer)[1] is None
-    client = TestClient(Reworded(JSONResponse("sampled"), "vllm", parses_tools=False))
-    for path in ("/v1/chat/completions", "/v1/responses"):
-        refusal = client.post(path, json={"tools": TOOLS})
-        assert refusal.status_code == 400 and "--tool_call_parser" in refusal.json()["error"]["message"]
-    for body in ({"tools": TOOLS, "tool_choice": "none"}, {"tools": []}, [1]):
-        assert client.post("/v1/chat/completions", json=body).json() == "sampled"
 
 
 @pytest.mark.vllm

@@ -15,10 +15,10 @@ from transformers import PreTrainedConfig
 
 from rlft.arguments.engine import API_KEY_VARIABLE, EngineArguments
 from rlft.engines.engine import Completion, Sampling
-from rlft.engines.longrope import check_vllm_context
 from rlft.engines.server import protocol
 from rlft.engines.server.protocol import Handle, Info, SharedPrompt, TensorTable
 from rlft.engines.server.staging import Staging, padded
+from rlft.engines.vllm.settings import check_vllm_context
 from rlft.errors import RunError, ServerLost, UserError
 from rlft.runtime.signals import STOPPING
 

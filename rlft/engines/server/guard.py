@@ -6,23 +6,13 @@ from http import HTTPStatus
 from urllib.parse import urlsplit
 
 from starlette.exceptions import HTTPException
-from starlette.requests import ClientDisconnect, Request
-from starlette.responses import JSONResponse
-from starlette.types import ASGIApp, Message, Receive, Scope, Send
+from starlette.requests import Request
+from starlette.types import Message, Receive, Scope
 
 from rlft.arguments.deploy import is_loopback
 from rlft.engines.server.protocol import BODY_LIMIT
 
 CLIENT_SECONDS = 120  # for the next part of a request to arrive, or of an answer to be taken
-
-
-def failure(error: HTTPException) -> dict:
-    return {"error": {"code": int(error.status_code), "message": error.detail}}
-
-
-def refusal(request: Request, error: Exception) -> JSONResponse:
-    assert isinstance(error, HTTPException)
-    return JSONResponse(failure(error), error.status_code)
 
 
 def replaying(body: bytes, receive: Receive) -> Receive:
@@ -35,35 +25,21 @@ def replaying(body: bytes, receive: Receive) -> Receive:
     return replay
 
 
-class Guard:
-    def __init__(self, app: ASGIApp, api_key: str | None) -> None:
-        self.app, self.api_key = app, api_key
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] == "websocket":
-            return await send({"type": "websocket.close"})
-        request = Request(scope, lambda: asyncio.wait_for(receive(), CLIENT_SECONDS))
-        try:
-            is_probe = (scope["method"], scope["path"]) == ("GET", "/health")
-            if not is_probe:
-                self._admit(request)
-            body = b"" if is_probe else await _read(request)
-        except HTTPException as error:
-            return await refusal(request, error)(scope, receive, send)
-        except (ClientDisconnect, TimeoutError):
-            return None
-        await self.app(scope, replaying(body, receive), lambda part: asyncio.wait_for(send(part), CLIENT_SECONDS))
-
-    def _admit(self, request: Request) -> None:
-        if self.api_key:
-            given = request.headers.get("authorization", "").encode("latin-1")
-            if not secrets.compare_digest(given, f"Bearer {self.api_key}".encode()):
-                raise HTTPException(HTTPStatus.UNAUTHORIZED, "The API key is missing or wrong.")
-        # A page's POST and PUT carry an Origin. One that rebinds its own name to this machine carries a foreign Host.
-        elif "origin" in request.headers or not is_loopback(_host(request)):
-            raise HTTPException(
-                HTTPStatus.FORBIDDEN, "Without --api_key this server answers only local programs, and no web pages."
-            )
+async def admit(scope: Scope, receive: Receive, api_key: str | None) -> bytes:
+    """Read the body of a request that may pass. Raises HTTPException for any other."""
+    if (scope["method"], scope["path"]) == ("GET", "/health"):
+        return b""
+    request = Request(scope, lambda: asyncio.wait_for(receive(), CLIENT_SECONDS))
+    if api_key:
+        given = request.headers.get("authorization", "").encode("latin-1")
+        if not secrets.compare_digest(given, f"Bearer {api_key}".encode()):
+            raise HTTPException(HTTPStatus.UNAUTHORIZED, "The API key is missing or wrong.")
+    # A page's POST and PUT carry an Origin. One that rebinds its own name to this machine carries a foreign Host.
+    elif "origin" in request.headers or not is_loopback(_host(request)):
+        raise HTTPException(
+            HTTPStatus.FORBIDDEN, "Without --api_key this server answers only local programs, and no web pages."
+        )
+    return await _read(request)
 
 
 def _host(request: Request) -> str:

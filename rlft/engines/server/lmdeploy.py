@@ -21,10 +21,9 @@ from transformers import AutoConfig, AutoTokenizer
 from rlft.arguments.deploy import DeployArguments
 from rlft.engines.engine import Completion, Request
 from rlft.engines.server.protocol import Handle
-from rlft.engines.server.routes import Server, announce
+from rlft.engines.server.routes import Server
 from rlft.engines.server.staging import Staging
 from rlft.engines.server.tools import template_and_parser
-from rlft.engines.server.wording import Reworded
 from rlft.errors import RunError, UserError
 
 STALL_SECONDS = 60
@@ -51,9 +50,7 @@ def serve(args: DeployArguments) -> None:
         raise RunError(f"LMDeploy failed to start: {type(error).__name__}: {error}") from error
     tokenizer.chat_template = template
     backend = ServedLmdeploy(engine, config.get_text_config().vocab_size)
-    app = Reworded(_openai_app(args, engine, tokenizer, parser), "lmdeploy", parses_tools=bool(parser))
-    server = Server(args, config, backend, app)
-    announce(args)
+    server = Server(args, config, backend, _openai_app(args, engine, tokenizer, parser), parses_tools=bool(parser))
     tls: dict[str, Any] = {"ssl_keyfile": args.ssl_keyfile, "ssl_certfile": args.ssl_certfile}
     uvicorn.run(server, host=args.host, port=args.port, access_log=False, timeout_graceful_shutdown=5, **tls)
 

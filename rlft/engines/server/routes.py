@@ -22,21 +22,14 @@ from rlft.arguments.deploy import DeployArguments
 from rlft.arguments.engine import server_url
 from rlft.data.sample import Prefix
 from rlft.engines.engine import Completion, Request
+from rlft.engines.server import protocol
 from rlft.engines.server.checks import ServedModel
 from rlft.engines.server.gate import Gate
-from rlft.engines.server.guard import Guard, failure, refusal
-from rlft.engines.server.protocol import (
-    FORGOTTEN,
-    PROTOCOL,
-    TAKEN,
-    Commit,
-    Generate,
-    Handle,
-    Info,
-    TensorTable,
-    architecture,
-)
+from rlft.engines.server.guard import CLIENT_SECONDS, admit, replaying
+from rlft.engines.server.protocol import FORGOTTEN, TAKEN, Commit, Generate, Handle, Info, TensorTable
 from rlft.engines.server.staging import Staging
+from rlft.engines.server.tools import offers_tools
+from rlft.engines.server.wording import rewording
 
 logger = logging.getLogger(__name__)
 
@@ -44,6 +37,7 @@ logger = logging.getLogger(__name__)
 READING_ROUTES = {"/health", "/version", "/metrics", "/v1/models", "/tokenize", "/detokenize"}
 SAMPLING_ROUTES = {"/v1/chat/completions", "/v1/completions", "/v1/responses"}
 HEARTBEAT_SECONDS = 1.0
+NO_PARSER = "This server cannot read the model's tool calls. Start `rlft deploy` with --tool_call_parser."
 
 
 class ServedEngine(Protocol):
@@ -71,9 +65,9 @@ class Server:
     """Wraps the engine's own app. One trainer holds it at a time: the one that asked for staging memory last."""
 
     def __init__(
-        self, args: DeployArguments, config: PreTrainedConfig, backend: ServedEngine, engine_app: ASGIApp
+        self, args: DeployArguments, config: PreTrainedConfig, backend: ServedEngine, app: ASGIApp, parses_tools: bool
     ) -> None:
-        self.args, self.backend, self.engine_app = args, backend, engine_app
+        self.args, self.backend, self.engine_app, self.parses_tools = args, backend, app, parses_tools
         self.model = ServedModel(args.model, config)
         self.gate, self.updating = Gate(backend.set_temperature), asyncio.Lock()
         self.staging: Staging | None = None
@@ -87,26 +81,40 @@ class Server:
             Route("/rlft/commit", self.commit, methods=["POST"]),
             Route("/rlft/generate", self.generate, methods=["POST"]),
         ]
-        self.own_app = Starlette(routes=routes, exception_handlers={HTTPException: refusal, ValueError: _bad_request})
-        self.guarded_app = Guard(self._dispatch, args.key)
+        self.own_app = Starlette(routes=routes, exception_handlers={HTTPException: _refusal, ValueError: _refusal})
+        url = server_url(args.host, args.port).replace("http", "https" if args.ssl_keyfile else "http", 1)
+        logger.info("Serving %r at %s/v1, and to a trainer with --vllm_server_base_url %s", args.name, url, url)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        await (self.engine_app if scope["type"] == "lifespan" else self.guarded_app)(scope, receive, send)
+        if scope["type"] == "lifespan":
+            return await self.engine_app(scope, receive, send)
+        if scope["type"] == "websocket":
+            return await send({"type": "websocket.close"})
+        try:
+            body = await admit(scope, receive, self.args.key)
+            if not self.parses_tools and scope["path"] in SAMPLING_ROUTES and offers_tools(body):
+                raise HTTPException(HTTPStatus.BAD_REQUEST, NO_PARSER)
+        except HTTPException as error:
+            return await _refusal(scope, error)(scope, receive, send)
+        except (requests.ClientDisconnect, TimeoutError):
+            return None
+        await self._dispatch(scope, replaying(body, receive), lambda part: asyncio.wait_for(send(part), CLIENT_SECONDS))
 
     async def _dispatch(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["path"] in SAMPLING_ROUTES:
             async with self.gate.sampling(1.0):
                 torn = HTTPException(HTTPStatus.SERVICE_UNAVAILABLE, "An update failed. Send it again, or restart.")
-                app = JSONResponse(failure(torn), torn.status_code) if self.torn else self.engine_app
-                await app(scope, receive, send)
+                app = _refusal(scope, torn) if self.torn else self.engine_app
+                await app(scope, receive, rewording(send, self.args.infer_backend))
         elif scope["path"] in READING_ROUTES:
-            await self.engine_app(scope, receive, send)
+            await self.engine_app(scope, receive, rewording(send, self.args.infer_backend))
         else:
             await self.own_app(dict(scope), receive, send)  # an app writes itself into the scope
 
     async def info(self, request: requests.Request) -> Response:
+        model = self.model.name, protocol.architecture(self.model.config)
         limits = self.backend.max_length, self.backend.max_lora_rank
-        info = Info(PROTOCOL, self.args.infer_backend, self.model.name, architecture(self.model.config), *limits)
+        info = Info(protocol.PROTOCOL, self.args.infer_backend, *model, *limits)
         return JSONResponse(await _outcome(self.backend.ping()) or asdict(info))
 
     async def stage(self, request: requests.Request) -> Response:
@@ -195,23 +203,25 @@ class Server:
         return StreamingResponse(lines(), media_type="application/json")
 
 
-def announce(args: DeployArguments) -> None:
-    url = server_url(args.host, args.port).replace("http", "https" if args.ssl_keyfile else "http", 1)
-    logger.info("Serving %r at %s/v1, and to a trainer with --vllm_server_base_url %s", args.name, url, url)
-
-
 async def _outcome(work: Coroutine[Any, Any, dict | None]) -> dict | None:
     try:
         return await work
     except HTTPException as error:
-        return failure(error)
+        return _failure(error.status_code, error.detail)
     except Exception as error:
         traceback.print_exc()
         cause = error.exceptions[0] if isinstance(error, ExceptionGroup) else error
-        return failure(HTTPException(HTTPStatus.INTERNAL_SERVER_ERROR, f"{type(cause).__name__}: {cause}"))
+        return _failure(HTTPStatus.INTERNAL_SERVER_ERROR, f"{type(cause).__name__}: {cause}")
 
 
-def _bad_request(request: requests.Request, error: Exception) -> Response:
-    first = error.errors(include_input=False)[0] if isinstance(error, ValidationError) else None
-    problem = f"{'.'.join(map(str, first['loc']))}: {first['msg']}" if first else str(error)
-    return refusal(request, HTTPException(HTTPStatus.BAD_REQUEST, problem))
+def _refusal(request: object, error: Exception) -> Response:
+    """An error that names no status is one in the request's own values."""
+    status, problem = (error.status_code, error.detail) if isinstance(error, HTTPException) else (400, str(error))
+    if isinstance(error, ValidationError):
+        first = error.errors(include_input=False)[0]
+        problem = f"{'.'.join(map(str, first['loc']))}: {first['msg']}"
+    return JSONResponse(_failure(status, problem), status)
+
+
+def _failure(status: int, message: str) -> dict:
+    return {"error": {"code": int(status), "message": message}}

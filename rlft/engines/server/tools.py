@@ -1,42 +1,38 @@
 """Serve chats with `tools`: a template that shows them to the model, and the parser that reads its calls."""
 
 import copy
-from typing import Any, NamedTuple
+import json
+from contextlib import suppress
+from typing import Any
 
 from jinja2 import TemplateError
 
 from rlft.arguments.deploy import DeployArguments
 from rlft.arguments.templates import serving_template
 
-
-class CallFormat(NamedTuple):
-    """One way to write a call, and each engine's parser for it."""
-
-    marker: str  # in a rendered chat with a call of `probe`
-    vllm: str
-    lmdeploy: str | None = None
-
-
-MARKUPS = (
-    CallFormat("<seed:tool_call>", "seed_oss"),
-    CallFormat("<function=probe>", "qwen3_coder", "qwen3coder"),
-    CallFormat("</arg_key>", "glm47", "glm47"),
-    CallFormat('<tool_call>\n{"name"', "hermes", "qwen3"),
-    CallFormat('{"name": "probe", "parameters": {"x"', "llama3_json", "llama3"),
-    CallFormat("[TOOL_CALLS]", "mistral"),
-    CallFormat("<|tool_call>call:", "gemma4"),
-    CallFormat("<start_function_call>", "functiongemma"),
-    CallFormat("to=functions.probe", "openai"),
-    CallFormat("<|tool_call_start|>", "lfm2"),
-    CallFormat("<|tool_list_start|>", "lfm2"),
-    CallFormat("<function_calls>probe(", "olmo3"),
-    CallFormat("<|tool_calls_section_begin|>", "kimi_k2", "kimi_k2"),
-    CallFormat("<minimax:tool_call>", "minimax_m2"),
-    CallFormat('<function name="probe">', "minicpm5"),
-    CallFormat("<｜DSML｜ calls>", "deepseek_v41"),
-    CallFormat("<|content_invoke_tool_json|>", "inkling"),
-    CallFormat("<atem:function_calls>", "muse_glimmer"),
-)
+# What marks each way to write a call, in a rendered chat with a call of `probe`, and vLLM's parser for it.
+VLLM_PARSERS = {
+    "<seed:tool_call>": "seed_oss",
+    "<function=probe>": "qwen3_coder",
+    "</arg_key>": "glm47",
+    '<tool_call>\n{"name"': "hermes",
+    '{"name": "probe", "parameters": {"x"': "llama3_json",
+    "[TOOL_CALLS]": "mistral",
+    "<|tool_call>call:": "gemma4",
+    "<start_function_call>": "functiongemma",
+    "to=functions.probe": "openai",
+    "<|tool_call_start|>": "lfm2",
+    "<|tool_list_start|>": "lfm2",
+    "<function_calls>probe(": "olmo3",
+    "<|tool_calls_section_begin|>": "kimi_k2",
+    "<minimax:tool_call>": "minimax_m2",
+    '<function name="probe">': "minicpm5",
+    "<｜DSML｜ calls>": "deepseek_v41",
+    "<|content_invoke_tool_json|>": "inkling",
+    "<atem:function_calls>": "muse_glimmer",
+}
+# LMDeploy's names for those of them that it has.
+IN_LMDEPLOY = dict(qwen3_coder="qwen3coder", glm47="glm47", hermes="qwen3", llama3_json="llama3", kimi_k2="kimi_k2")
 
 _PARAMETERS = {"type": "object", "properties": {"x": {"type": "integer", "description": "Any."}}, "required": ["x"]}
 TOOLS = [{"type": "function", "function": {"name": "probe", "description": "Tests.", "parameters": _PARAMETERS}}]
@@ -79,7 +75,15 @@ def template_and_parser(args: DeployArguments, tokenizer: Any) -> tuple[str, str
         taught.chat_template = _IN_PLAIN_MESSAGES + tokenizer.get_chat_template()
         template = serving_template(taught, args.template)
     text = _rendered(tokenizer, template, CHAT)
-    return template, next((getattr(each, args.infer_backend) for each in MARKUPS if each.marker in text), None)
+    parser = next((name for marker, name in VLLM_PARSERS.items() if marker in text), None)
+    return template, IN_LMDEPLOY.get(parser) if parser and args.infer_backend == "lmdeploy" else parser
+
+
+def offers_tools(body: bytes) -> bool:
+    with suppress(ValueError, AttributeError, RecursionError):  # the engine says what is wrong with it
+        request = json.loads(body)
+        return bool(request.get("tools")) and request.get("tool_choice") != "none"
+    return False
 
 
 def _rendered(tokenizer: Any, template: str, chat: list) -> str:

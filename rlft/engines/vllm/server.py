@@ -17,10 +17,10 @@ from rlft.arguments.model import ModelArguments
 from rlft.console import notice
 from rlft.engines.engine import Completion, Request
 from rlft.engines.server.protocol import Handle
-from rlft.engines.server.routes import Server, announce
+from rlft.engines.server.routes import Server
 from rlft.engines.server.staging import Staging, table_of
 from rlft.engines.server.tools import template_and_parser
-from rlft.engines.server.wording import Reworded, reworded
+from rlft.engines.server.wording import reworded
 from rlft.engines.vllm import settings
 from rlft.errors import RunError, UserError
 from rlft.model.loading import choose_dtype, load_config, load_model, load_tokenizer, stop_token_ids, tokenizer_source
@@ -99,7 +99,7 @@ class Middleware:
     stop_ids: tuple[int, ...]
 
     def __init__(self, app: ASGIApp) -> None:
-        self.app = Reworded(app, "vllm", self.parses_tools)
+        self.app = app
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan":
@@ -117,8 +117,7 @@ class Middleware:
             await backend.load()
             await engine.collective_rpc("rlft_detach")
             self.merged.close()
-        announce(self.args)
-        return Server(self.args, load_config(self.args.model), backend, self.app)
+        return Server(self.args, load_config(self.args.model), backend, self.app, self.parses_tools)
 
 
 class ServedVllm:

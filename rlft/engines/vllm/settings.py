@@ -4,10 +4,12 @@ import os
 from typing import Any
 
 import torch
+from transformers import PreTrainedConfig
 
 from rlft.arguments.engine import BackendArguments
 from rlft.engines.engine import Completion, Request
 from rlft.errors import UserError
+from rlft.model.layers import rope_switch
 
 ADAPTER_NAME, ADAPTER_ID = "rlft-policy", 2**30  # clear of the ids that vLLM gives to served adapters
 LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
@@ -50,6 +52,15 @@ def engine_options(args: BackendArguments, lora_rank: int, **defaults: Any) -> d
         raise UserError(f"--vllm_engine_kwargs cannot set {clashes[0]}: rlft depends on its own value.")
     given = {name: value for name, value in options.items() if value is not None}
     return {name: value for name, value in (defaults | given | extra | FIXED).items() if value is not None}
+
+
+def check_vllm_context(config: PreTrainedConfig, max_model_len: int, remedy: str) -> None:
+    """Keep vLLM on LongRoPE's short factors. It cannot change factors within a sequence, as the model does."""
+    if (switch := rope_switch(config)) and max_model_len > switch:
+        raise UserError(
+            f"With a context of {max_model_len} tokens vLLM takes LongRoPE's long factors for every sequence, while "
+            f"the model takes its short ones up to {switch} tokens. {remedy} --vllm_max_model_len {switch}."
+        )
 
 
 def sampling_params(request: Request) -> Any:
