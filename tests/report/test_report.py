@@ -127,7 +127,7 @@ def test_seeking_finds_whole_steps(tmp_path_factory, numbers, groups):
 
 @given(st.lists(st.floats(-1e99, 1e99), min_size=1, max_size=20), st.sampled_from([1, 100]))
 def test_any_curve_fits_its_chart(values, repeats):
-    chart = charts.make_chart("loss", {0: list(enumerate(values * repeats))})
+    chart = charts.Chart("loss", [list(enumerate(values * repeats))])
     (curve,) = chart.curves
     assert len(curve.line) <= charts.MAX_POINTS
     assert all(
@@ -138,8 +138,8 @@ def test_any_curve_fits_its_chart(values, repeats):
 
 
 def test_a_groups_headline_skips_what_all_prompts_share():
-    groups = [completions.Group("Be brief. " * 50 + f"\nWhat is {n}?", [], 0) for n in (1, 2)]
-    assert completions.Step(1, groups, whole=True).headline(groups[1]) == "What is 2?"
+    step = completions.Step(1, [{"prompt": "Be brief. " * 50 + f"\nWhat is {n}?"} for n in (1, 2)], budget=10**6)
+    assert step.headline(step.groups[1]) == "What is 2?"
 
 
 def test_overlapping_phases_do_not_lengthen_the_run(tmp_path):
@@ -149,7 +149,7 @@ def test_overlapping_phases_do_not_lengthen_the_run(tmp_path):
 
 
 def test_a_spike_survives_thinning():
-    (curve,) = charts.make_chart("loss", {0: [(step, float(step == 777)) for step in range(5000)]}).curves
+    (curve,) = charts.Chart("loss", [[(step, float(step == 777)) for step in range(5000)]]).curves
     assert min(y for _, y in curve.band) == charts.TOP
 
 

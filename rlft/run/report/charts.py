@@ -1,7 +1,6 @@
 """Lay curves out for an SVG, with a bounded number of points."""
 
 import math
-from dataclasses import dataclass
 
 from rlft.run.report.metrics import Points
 
@@ -9,20 +8,14 @@ MAX_POINTS = 160
 LEFT, RIGHT, TOP, BOTTOM = 48, 346, 8, 160  # the plot area, in the page's 360 x 180 view box
 
 
-@dataclass(frozen=True)
 class Axis:
-    low: float
-    high: float
-    start: float  # where `low` is drawn
-    end: float
-
-    @classmethod
-    def around(cls, values: list[float], start: float, end: float) -> "Axis":
+    def __init__(self, values: list[float], start: float, end: float) -> None:
+        """The lowest value is drawn at `start`, and the highest at `end`."""
         low, high = min(values), max(values)
         if math.isclose(low, high, rel_tol=1e-6, abs_tol=1e-30):
             margin = abs(low) / 10 if abs(low) > 1e-30 else 1
             low, high = low - margin, high + margin
-        return cls(low, high, start, end)
+        self.low, self.high, self.start, self.end = low, high, start, end
 
     def place(self, value: float) -> float:
         return round(self.start + (value - self.low) / (self.high - self.low) * (self.end - self.start), 1)
@@ -36,36 +29,24 @@ class Axis:
         return [(self.place(i * gap), f"{i * gap:.7g}") for i in multiples]
 
 
-@dataclass(frozen=True)
 class Curve:
-    run: int
-    line: list[tuple[float, float]]
-    band: list[tuple[float, float]]  # the outline of the extremes, where the line shows means
-    last: float
+    def __init__(self, run: int, points: Points, x: Axis, y: Axis) -> None:
+        size = math.ceil(len(points) / MAX_POINTS)
+        line, top, bottom = [], [], []
+        for start in range(0, len(points), size):
+            steps, values = zip(*points[start : start + size], strict=True)
+            across = x.place(sum(steps) / len(steps))
+            line.append((across, y.place(sum(values) / len(values))))
+            top.append((across, y.place(max(values))))
+            bottom.append((across, y.place(min(values))))
+        self.run, self.line, self.last = run, line, points[-1][1]
+        self.band = top + bottom[::-1] if size > 1 else []  # the outline of the extremes, where the line shows means
 
 
-@dataclass(frozen=True)
 class Chart:
-    title: str
-    curves: list[Curve]
-    x_ticks: list[tuple[float, str]]
-    y_ticks: list[tuple[float, str]]
-
-
-def make_chart(title: str, runs: dict[int, Points]) -> Chart:
-    x = Axis.around([0, *(max(points)[0] for points in runs.values())], LEFT, RIGHT)
-    y = Axis.around([value for points in runs.values() for _, value in points], BOTTOM, TOP)
-    curves = [_curve(run, points, x, y) for run, points in runs.items()]
-    return Chart(title, curves, x.ticks(finest=1), y.ticks())
-
-
-def _curve(run: int, points: Points, x: Axis, y: Axis) -> Curve:
-    size = math.ceil(len(points) / MAX_POINTS)
-    line, top, bottom = [], [], []
-    for start in range(0, len(points), size):
-        steps, values = zip(*points[start : start + size], strict=True)
-        across = x.place(sum(steps) / len(steps))
-        line.append((across, y.place(sum(values) / len(values))))
-        top.append((across, y.place(max(values))))
-        bottom.append((across, y.place(min(values))))
-    return Curve(run, line, band=top + bottom[::-1] if size > 1 else [], last=points[-1][1])
+    def __init__(self, title: str, runs: list[Points]) -> None:
+        """A run without points gets no curve."""
+        x = Axis([0, *(max(points)[0] for points in runs if points)], LEFT, RIGHT)
+        y = Axis([value for points in runs for _, value in points], BOTTOM, TOP)
+        self.title, self.x_ticks, self.y_ticks = title, x.ticks(finest=1), y.ticks()
+        self.curves = [Curve(run, points, x, y) for run, points in enumerate(runs) if points]

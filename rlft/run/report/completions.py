@@ -3,9 +3,7 @@
 import math
 import os
 from bisect import bisect_left
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from functools import cached_property
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import groupby, islice, takewhile
 from pathlib import Path
 from statistics import fmean
@@ -22,37 +20,30 @@ MARKUP = 300  # about what the page spends on one completion, besides its text
 Record = dict[str, Any]
 
 
-@dataclass(frozen=True)
 class Group:
-    prompt: str
-    completions: list[Record]
-    hidden: int  # completions past GROUP_LIMIT
-
-    @property
-    def size(self) -> int:
-        return len(self.prompt) + sum(len(each["completion"]) + MARKUP for each in self.completions)
-
-    @property
-    def mean_rewards(self) -> dict[str, float]:
-        scores = [(k, v) for each in self.completions for k, v in each["rewards"].items() if isinstance(v, int | float)]
-        return {name: fmean(value for key, value in scores if key == name) for name in dict(scores)}
-
-    @property
-    def has_signal(self) -> bool:
-        return any(each["advantage"] for each in self.completions)
+    def __init__(self, prompt: Any, records: Iterator[Record]) -> None:
+        self.prompt, shown = _shorten(prompt), list(map(_shown, islice(records, GROUP_LIMIT)))
+        self.completions, self.hidden = shown, len(list(records))
+        self.size = len(self.prompt) + sum(len(each["completion"]) + MARKUP for each in shown)
+        self.has_signal = any(each["advantage"] for each in shown)
+        scores = [(k, v) for each in shown for k, v in each["rewards"].items() if isinstance(v, int | float)]
+        self.mean_rewards = {name: fmean(value for key, value in scores if key == name) for name in dict(scores)}
 
 
-@dataclass(frozen=True)
 class Step:
-    number: int
-    groups: list[Group]
-    whole: bool  # no group was left out
-
-    @cached_property
-    def _shared_start(self) -> int:
-        """Where the line begins in which the prompts first differ; before it is the template and the system prompt."""
+    def __init__(self, number: int, records: Iterable[Record], budget: int) -> None:
+        """Takes groups until they fill `budget` characters. It is `whole` if none was left out."""
+        self.number, self.groups, self.whole = number, list[Group](), True
+        for (_, prompt), members in groupby(records, key=lambda each: (each.get("group"), each.get("prompt", ""))):
+            group = Group(prompt, members)
+            budget -= group.size
+            if self.groups and budget < 0:
+                self.whole = False
+                break
+            self.groups.append(group)
+        # The line in which the prompts first differ. Before it are the template and the system prompt.
         shared = os.path.commonprefix([group.prompt for group in self.groups])  # noqa: RUF071 (text, not paths)
-        return shared.rfind("\n") + 1
+        self._shared_start = shared.rfind("\n") + 1
 
     def headline(self, group: Group) -> str:
         own = group.prompt[self._shared_start :]
@@ -66,7 +57,7 @@ def read_steps(path: Path, wanted: Sequence[int], budget: int) -> tuple[list[Ste
     with path.open("rb") as file:
         present = list(islice(_step_numbers(file), STEPS_SHOWN + 1))
         numbers = sorted(set(wanted or (present if len(present) <= STEPS_SHOWN else _spread(file, present[0]))))
-        steps = [_read_step(file, number, budget // len(numbers)) for number in numbers]
+        steps = [Step(number, _records_of(file, number), budget // len(numbers)) for number in numbers]
     return [step for step in steps if step.groups], set(present) <= set(numbers)
 
 
@@ -98,16 +89,8 @@ def _spread(file: IO[bytes], first: int) -> set[int]:
     return {_step_at(file, _offset_of(file, target)) for target in targets} - {math.inf}
 
 
-def _read_step(file: IO[bytes], number: int, budget: int) -> Step:
-    records = takewhile(lambda record: record["step"] == number, _records(file, _offset_of(file, number)))
-    groups: list[Group] = []
-    for (_, prompt), members in groupby(records, key=lambda record: (record.get("group"), record.get("prompt", ""))):
-        group = Group(_shorten(prompt), [*map(_shown, islice(members, GROUP_LIMIT))], len([*members]))  # noqa: B031
-        budget -= group.size
-        if groups and budget < 0:
-            return Step(number, groups, whole=False)
-        groups.append(group)
-    return Step(number, groups, whole=True)
+def _records_of(file: IO[bytes], step: int) -> Iterator[Record]:
+    return takewhile(lambda record: record["step"] == step, _records(file, _offset_of(file, step)))
 
 
 def _shown(record: Record) -> Record:

@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -10,8 +9,8 @@ import jinja2
 
 from rlft.errors import UserError
 from rlft.run.report import charts
-from rlft.run.report.completions import STEPS_SHOWN, Step, read_steps
-from rlft.run.report.metrics import Metrics, read_metrics
+from rlft.run.report.completions import STEPS_SHOWN, read_steps
+from rlft.run.report.metrics import read_metrics
 from rlft.run.stopwatch import PHASES
 
 LOG = "logging.jsonl"
@@ -25,13 +24,15 @@ FIRST_CHARTS = (
 CLOCKS = {"epoch", "elapsed_time", "remaining_time"}  # not worth a chart
 
 
-@dataclass(frozen=True)
 class ReportedRun:
-    name: str
-    options: dict[str, Any]
-    metrics: Metrics
-    steps: list[Step]
-    every_step: bool
+    def __init__(self, folder: Path, folders: list[Path], wanted: Sequence[int]) -> None:
+        self.name, self.metrics = _short_name(folder, folders), read_metrics(folder / LOG)
+        try:
+            self.options = dict(json.loads((folder / "args.json").read_bytes()))
+        except (FileNotFoundError, ValueError, TypeError):
+            self.options = {}
+            self.metrics.notes.append("args.json is missing or damaged, so the options are not shown.")
+        self.steps, self.every_step = read_steps(folder / "completions.jsonl", wanted, TEXT_BUDGET // len(folders))
 
 
 def write_report(paths: Sequence[Path], output: Path | None = None, steps: Sequence[int] = ()) -> Path:
@@ -42,7 +43,7 @@ def write_report(paths: Sequence[Path], output: Path | None = None, steps: Seque
         raise UserError(f"A report shows at most {STEPS_SHOWN} steps, not {len(steps)}.")
     try:
         folders = find_runs(paths)
-        runs = [_read_run(folder, folders, steps) for folder in folders]
+        runs = [ReportedRun(folder, folders, steps) for folder in folders]
         output = output or (folders[0] if len(folders) == 1 else Path()) / "report.html"
         output.parent.mkdir(parents=True, exist_ok=True)
         output.write_text(_render(runs, steps), encoding="utf-8", errors="replace")
@@ -65,17 +66,6 @@ def find_runs(paths: Sequence[Path]) -> list[Path]:
     return folders
 
 
-def _read_run(folder: Path, folders: list[Path], steps: Sequence[int]) -> ReportedRun:
-    metrics = read_metrics(folder / LOG)
-    try:
-        options = dict(json.loads((folder / "args.json").read_bytes()))
-    except (FileNotFoundError, ValueError, TypeError):
-        options = {}
-        metrics.notes.append("args.json is missing or damaged, so the options are not shown.")
-    shown, every_step = read_steps(folder / "completions.jsonl", steps, TEXT_BUDGET // len(folders))
-    return ReportedRun(_short_name(folder, folders), options, metrics, shown, every_step)
-
-
 def _short_name(folder: Path, folders: list[Path]) -> str:
     """The shortest end of the path that no other run has."""
     ends = (folder.parts[-length:] for length in range(1, len(folder.parts) + 1))
@@ -89,14 +79,9 @@ def _chart_order(name: str) -> tuple[int, bool, str]:
 
 def _render(runs: list[ReportedRun], wanted: Sequence[int]) -> str:
     names = sorted({name for run in runs for name in run.metrics.series} - CLOCKS, key=_chart_order)
-    curves = [
-        charts.make_chart(
-            name, {i: run.metrics.series[name] for i, run in enumerate(runs) if name in run.metrics.series}
-        )
-        for name in names[:MAX_CHARTS]
-    ]
-    if timed := {i: run.metrics.reward_by_seconds for i, run in enumerate(runs) if run.metrics.reward_by_seconds}:
-        curves.insert(1, charts.make_chart("reward against seconds", timed))
+    curves = [charts.Chart(name, [run.metrics.series.get(name, []) for run in runs]) for name in names[:MAX_CHARTS]]
+    if any(timed := [run.metrics.reward_by_seconds for run in runs]):
+        curves.insert(1, charts.Chart("reward against seconds", timed))
     options = {name: [run.options.get(name) for run in runs] for each in runs for name in each.options}
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).parent),
