@@ -25,30 +25,19 @@ PROVIDED = (
 )
 
 
-@dataclass(frozen=True)
 class Signature:
-    """How a reward wants to be called."""
+    """How a reward wants to be called. In ms-swift's style, completions come first and are always text."""
 
-    swift_style: bool  # completions come first and are always text; otherwise TRL's way
-    required: tuple[str, ...]
-    accepted: tuple[str, ...] | None  # None if it takes **kwargs
-    is_async: bool
-
-    @classmethod
-    def of(cls, target: Any, swift_style: bool = False) -> "Signature":
+    def __init__(self, target: Any, swift_style: bool) -> None:
         is_class = inspect.isclass(target)
         call = target if isinstance(target, partial) or inspect.isroutine(target) else target.__call__
         unbound = is_class and inspect.isfunction(inspect.getattr_static(target, "__call__", None))
         parameters = list(inspect.signature(call).parameters.values())[unbound:]
-        swift_style = swift_style or issubclass(target if is_class else type(target), ORM)
-        named = [p for p in parameters[swift_style:] if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
-        takes_all = any(p.kind is p.VAR_KEYWORD for p in parameters)
-        return cls(
-            swift_style=swift_style,
-            required=tuple(p.name for p in named if p.default is p.empty),
-            accepted=None if takes_all else tuple(p.name for p in named),
-            is_async=inspect.iscoroutinefunction(call),
-        )
+        self.swift_style = swift_style or issubclass(target if is_class else type(target), ORM)
+        named = [p for p in parameters[self.swift_style :] if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+        self.required = [p.name for p in named if p.default is p.empty]
+        self.accepted = None if any(p.kind is p.VAR_KEYWORD for p in parameters) else [p.name for p in named]
+        self.is_async = inspect.iscoroutinefunction(call)
 
 
 @dataclass(frozen=True)
@@ -135,15 +124,9 @@ def constructor_parameters(target: Any) -> list[inspect.Parameter]:
 
 def _construct(target: type, options: SimpleNamespace) -> Any:
     """ms-swift 4 passes `args`; ms-swift 3 fills each parameter from the option of the same name."""
-    available = {**vars(options), "args": options}
-    parameters = constructor_parameters(target)
-    values = {
-        p.name: available[p.name]
-        for p in parameters
-        if p.name in available
-        and p.kind is not p.VAR_POSITIONAL
-        and (available[p.name] is not None or p.default is p.empty)
-    }
+    available, parameters = {**vars(options), "args": options}, constructor_parameters(target)
+    known = [p for p in parameters if p.name in available and p.kind is not p.VAR_POSITIONAL]
+    values = {p.name: available[p.name] for p in known if available[p.name] is not None or p.default is p.empty}
     if any(p.kind is p.VAR_KEYWORD for p in parameters):
         values["args"] = options
     return target(**values)
@@ -170,9 +153,7 @@ def _arguments(batch: Batch, swift_style: bool, result: Graded) -> dict[str, Any
         if prompts[i] and not is_conversational(episode.prompt.columns):
             prompts[i] = ChatText.of(prompts[i][-1]["content"], prompts[i])
             replies[i] = ChatText.of(texts[i], replies[i])
-    trajectories = {
-        e.request_id: [{name: cells[name][i] for name in cells}] for i, e in enumerate(episodes) if e.replies
-    }
+    trajectories = {e.request_id: [{k: v[i] for k, v in cells.items()}] for i, e in enumerate(episodes) if e.replies}
     return {
         **{name.lower(): values for name, values in cells.items()},  # a spreadsheet's Answer is also `answer`
         **cells,

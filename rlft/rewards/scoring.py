@@ -28,7 +28,7 @@ from rlft.rewards.calling import PROVIDED, Batch, Caller, Graded, Signature, con
 from rlft.rewards.judge import Judge
 from rlft.rewards.orm import orms
 from rlft.rewards.shown import TAIL_TOKENS, default_system, opening
-from rlft.runtime.workers import Failed, InProcess, Stuck, Worker, WorkerPool, in_background, in_parallel
+from rlft.runtime.workers import Failed, InProcess, Stuck, Worker, in_background, in_parallel
 
 logger = logging.getLogger(__name__)
 
@@ -40,7 +40,7 @@ class _Reward:
 
     def __init__(self, name: str, target: Any, options: SimpleNamespace, by_name: bool, is_ours: bool) -> None:
         self.name, self.target, self.is_ours = name, target, is_ours
-        self.signature = Signature.of(target, swift_style=is_ours or (by_name and name in orms))
+        self.signature = Signature(target, swift_style=is_ours or (by_name and name in orms))
         self.needs_main_thread = False
         # Our own code ends by itself, unless it waits on a server.
         self._seconds = math.inf if is_ours and target is not Judge else options.reward_timeout
@@ -52,7 +52,7 @@ class _Reward:
         workers = (0 if shares_state else 1) if options.reward_workers is None else options.reward_workers
         if target is Judge or (by_name and not is_ours and workers):
             count = 1 if is_ours else workers  # each keeps its place in the batch, so that a run can be repeated
-            self._runners = WorkerPool(count, Caller.named, name, self.signature, options).at_least(count)
+            self._runners = [Worker(Caller.named, name, self.signature, options) for _ in range(count)]
         else:
             self.needs_main_thread = not (by_name and is_ours) and not self.signature.is_async
             with self._starting():
@@ -187,9 +187,8 @@ class Rewards:
         self.metrics, self.extras = {}, [{} for _ in episodes]
         if not episodes or not self._rewards:
             return [[] for _ in episodes]
-        batch = Batch(
-            list(episodes), self._openings(episodes), self._columns, self._state(step, max_steps), self._system
-        )
+        state = self._state(step, max_steps)
+        batch = Batch(list(episodes), self._openings(episodes), self._columns, state, self._system)
         futures = {r: in_background(r.score, batch) for r in self._rewards if not r.needs_main_thread}
         results = {r: r.score(batch) for r in self._rewards if r.needs_main_thread}
         while len(results) < len(self._rewards):

@@ -14,7 +14,7 @@ class EventLoop:
 
     def __init__(self) -> None:
         self._loop = asyncio.new_event_loop()
-        in_background(self._serve)
+        self._serving = in_background(self._serve)
 
     def start(self, awaitables: Iterable[Awaitable]) -> list[Future]:
         """On return, each has run up to its first wait."""
@@ -33,21 +33,15 @@ class EventLoop:
 
     def close(self, seconds: float = 0) -> None:
         """Cancel what still runs, and give it this long to clean up."""
-        cancelled = self._submit(_cancel_others())
-        cancelled.add_done_callback(lambda _: self._loop.call_soon_threadsafe(self._loop.stop))
-        wait([cancelled], seconds)
+        self._loop.call_soon_threadsafe(self._loop.stop)
+        wait([self._serving], seconds)
 
     def _submit(self, awaitable: Awaitable) -> Future:
         return asyncio.run_coroutine_threadsafe(_without_exit(awaitable), self._loop)
 
     def _serve(self) -> None:
-        self._loop.run_forever()
-        self._loop.close()
-
-
-async def _cancel_others() -> None:
-    others = asyncio.all_tasks() - {asyncio.current_task()}
-    await asyncio.gather(*(task for task in others if task and task.cancel()), return_exceptions=True)
+        with asyncio.Runner(loop_factory=lambda: self._loop):  # which cancels the tasks that are left
+            self._loop.run_forever()
 
 
 async def _without_exit(awaitable: Awaitable) -> Any:

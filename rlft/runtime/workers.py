@@ -13,7 +13,7 @@ import time
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, wait
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from multiprocessing.connection import Connection, Pipe
 from typing import Any
@@ -282,12 +282,9 @@ _watching = threading.Lock()
 @contextmanager
 def _last_resort(seconds: float) -> Iterator[None]:
     """Code that never releases the GIL stops every Python thread. This C watchdog then prints the stacks and exits."""
-    if not _watching.acquire(blocking=False):  # there is one per process
+    with ExitStack() as leaving:
+        if _watching.acquire(blocking=False):  # there is one per process
+            leaving.callback(_watching.release)
+            leaving.callback(faulthandler.cancel_dump_traceback_later)
+            faulthandler.dump_traceback_later(seconds, exit=True, file=2)
         yield
-        return
-    faulthandler.dump_traceback_later(seconds, exit=True, file=2)
-    try:
-        yield
-    finally:
-        faulthandler.cancel_dump_traceback_later()
-        _watching.release()

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Callable, Sequence
 from copy import deepcopy
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -18,29 +18,20 @@ from rlft.runtime.workers import Failed
 from rlft.turns.seams import Seams
 
 
-@dataclass(eq=False)
 class Conversation:
     """Ids are only ever added at the end, or taken from the end of the last reply."""
 
-    prompt: Prompt
-    request_id: str
-    seams: Seams
-    limit: int  # the most tokens, with the prompt's
-    messages: list[Message] = field(default_factory=list)
-    token_ids: list[int] = field(default_factory=list)  # with the prompt's
-    logprobs: list[float] = field(default_factory=list)
-    loss_mask: list[bool] = field(default_factory=list)
-    spans: list[slice] = field(default_factory=list)  # of each turn's sampled ids
-    infos: dict[str, Any] = field(default_factory=dict)
-    state: Any = None  # of whatever answers the model
-    overflowed: bool = False
-    version: int = 0  # of the weights that began it
-    scheduled_ids: list[list[int]] = field(default_factory=list)
-    metrics: dict[str, float] = field(default_factory=dict)
-
-    def __post_init__(self) -> None:
-        self.variables = read_chat(self.prompt.columns, None).variables
-        self.begin(deepcopy(self.prompt.messages))
+    def __init__(self, prompt: Prompt, request_id: str, seams: Seams, limit: int) -> None:
+        """`limit` is the most tokens. Like `token_ids`, it includes the prompt's."""
+        self.prompt, self.request_id, self.seams, self.limit = prompt, request_id, seams, limit
+        self.variables, self.overflowed = read_chat(prompt.columns, None).variables, False
+        self.spans: list[slice] = []  # of each turn's sampled ids
+        self.scheduled_ids: list[list[int]] = []
+        self.infos: dict[str, Any] = {}
+        self.metrics: dict[str, float] = {}
+        self.state: Any = None  # of whatever answers the model
+        self.version = 0  # of the weights that began it
+        self.begin(deepcopy(prompt.messages))
 
     def begin(self, messages: list[Message]) -> None:
         """Open with these messages, which need not be the dataset's. --system applies unless they have their own."""
@@ -48,8 +39,8 @@ class Conversation:
             messages = [{"role": "system", "content": system}, *messages]
         is_new = messages != self.prompt.messages
         ids = self.seams.template.encode(Chat(messages, None, self.variables)) if is_new else self.prompt.token_ids
-        self.messages, self.token_ids, self.logprobs, self.loss_mask = messages, [], [], []
-        self._read(ids)
+        self.messages, self.token_ids = messages, list(ids)
+        self.logprobs, self.loss_mask = [0.0] * len(ids), [False] * len(ids)
         self.prompt_length, self._prompt_messages = len(ids), len(messages)
 
     @property
@@ -116,14 +107,12 @@ class Conversation:
         end, trained_from = max(last.stop, start + 1), last.start if last_reply_only else start
         mask = np.array([False] * (trained_from - start) + self.loss_mask[trained_from:end], bool)
         messages = _plain(self.messages[: self._replied])
-        prompt = replace(
-            self.prompt, token_ids=tuple(self.token_ids[:start]), messages=messages[: self._prompt_messages]
-        )
-        fields = {"rollout_logprobs": np.array(self.logprobs[start:end], np.float32)[mask], "version": self.version}
-        sample = Sample.of(
-            prompt.prefix, self.token_ids[start:end], mask, teacher_prefix=prompt.teacher_prefix, **fields
-        )
-        episode.prompt, episode.samples, episode.replies = prompt, [sample], messages[self._prompt_messages :]
+        asked, replies = messages[: self._prompt_messages], messages[self._prompt_messages :]
+        prompt = replace(self.prompt, token_ids=tuple(self.token_ids[:start]), messages=asked)
+        logprobs = np.array(self.logprobs[start:end], np.float32)[mask]
+        fields = {"rollout_logprobs": logprobs, "teacher_prefix": prompt.teacher_prefix, "version": self.version}
+        episode.prompt, episode.replies = prompt, replies
+        episode.samples = [Sample.of(prompt.prefix, self.token_ids[start:end], mask, **fields)]
         episode.text, episode.reply_ids = messages[-1]["content"], [self.token_ids[span] for span in self.spans]
         is_closed = self.token_ids[end - 1] in self.seams.stop_token_ids
         episode.transcript = self.seams.decode(self.token_ids[start : end - is_closed])

@@ -3,7 +3,6 @@
 import inspect
 from collections.abc import Callable
 from copy import deepcopy
-from dataclasses import dataclass, field
 from functools import partial
 from types import SimpleNamespace
 from typing import Any
@@ -64,14 +63,12 @@ class MultiTurnScheduler:
         return [entry["logprob"] for entry in response_choice.logprobs["content"]]
 
 
-@dataclass
 class _View:
     """What a scheduler sees of a conversation. There a reply begins with the markup that the template wrote for it."""
 
-    request: RolloutInferRequest
-    first: RolloutInferRequest
-    opening: str = ""
-    replies: set[int] = field(default_factory=set)  # the places of the model's messages
+    def __init__(self, request: RolloutInferRequest) -> None:
+        self.request, self.first, self.opening = request, deepcopy(request), ""
+        self.replies: set[int] = set()  # the places of the model's messages
 
     def show(self, messages: list[Message]) -> bool:
         """Returns whether the last message is a new reply, and not an earlier one that went on."""
@@ -99,9 +96,8 @@ class Scheduled:
         self._loop = EventLoop()
 
     def start(self, conversation: Conversation) -> None:
-        request = request_of(conversation)
-        view = conversation.state = _View(request, deepcopy(request))
-        self._call("on_trajectory_start", [request])
+        view = conversation.state = _View(request_of(conversation))
+        self._call("on_trajectory_start", [view.request])
         conversation.begin(view.messages())
         view.opening = opening(conversation.seams.tokenizer, conversation.token_ids)
 

@@ -81,13 +81,10 @@ class Toolbox:
             conversation.messages[-1] = reply
         if not calls or is_last:
             return False
-        results = in_parallel(self._answer, calls, range(len(calls)))
-        conversation.infos["tool_calls"] += len(results)
-        conversation.infos["tool_failures"] += sum(failed for _, failed in results)
-        pairs = zip(calls, results, strict=True)
-        conversation.add_messages(
-            [{"role": "tool", "name": call["name"], "content": text} for call, (text, _) in pairs]
-        )
+        texts, failures = zip(*in_parallel(self._answer, calls, range(len(calls))), strict=True)
+        conversation.infos["tool_calls"] += len(calls)
+        conversation.infos["tool_failures"] += sum(failures)
+        conversation.add_messages(list(map(_message, calls, texts)))
         return True
 
     def end(self, conversation: Conversation) -> None:
@@ -169,13 +166,13 @@ def _plain_name(name: str) -> str:
 
 def _result(value: Any) -> tuple[str, bool]:
     is_json = isinstance(value, dict | list | tuple)
-    return _encodable(json.dumps(value, ensure_ascii=False, default=str) if is_json else str(value)), False
+    return json.dumps(value, ensure_ascii=False, default=str) if is_json else str(value), False
 
 
 def _failure(error: BaseException) -> tuple[str, bool]:
-    return _encodable(f"Error: {type(error).__name__}: {error}"), True
+    return f"Error: {type(error).__name__}: {error}", True
 
 
-def _encodable(text: str) -> str:
+def _message(call: dict, text: str) -> Message:
     """JSON lets a model write half of a surrogate pair, which a tool may echo and no tokenizer takes."""
-    return text.encode(errors="replace").decode()
+    return {"role": "tool", "name": call["name"], "content": text.encode(errors="replace").decode()}

@@ -92,9 +92,8 @@ def _save_adapter(factors: dict[str, Tensor], folder: Path) -> None:
     targets = sorted({name.split(".")[-3] for name in factors})
     config = {"r": rank, "lora_alpha": rank, "target_modules": targets}  # the factors carry their scale
     (folder / "adapter_config.json").write_text(json.dumps(config))
-    save_file(
-        {name: factor.to("cpu", copy=True) for name, factor in factors.items()}, folder / "adapter_model.safetensors"
-    )
+    copies = {name: factor.to("cpu", copy=True) for name, factor in factors.items()}
+    save_file(copies, folder / "adapter_model.safetensors")
 
 
 def _forget_moe_kernels(model: nn.Module) -> None:
