@@ -16,7 +16,7 @@ SLIDING = {"sliding_window": 40, "use_sliding_window": True, "max_window_layers"
 
 @pytest.mark.parametrize("family, config", [("qwen3_moe", {}), ("qwen2", SLIDING)], ids=["moe", "sliding"])
 def test_multi_step_changes_no_sample(family, config, tmp_path, monkeypatch):
-    """Samples cross cache blocks and end at odd times: by a stop token, by their limit, and at the end of the context."""
+    """Samples cross cache blocks and end at odd times: by a stop token, by their limit, and at the context's end."""
     model, engine = policy_and_engine(save_wide_model(tmp_path, family, **config))
     batch, sampling = requests((300, 90, 5)), Sampling(max_tokens=MAX_LENGTH - 300, stop_token_ids=(7, 8))
     with closing(engine):
