@@ -9,7 +9,6 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperCommand
 
-from rlft.arguments.training import TrainingArguments
 from rlft.arguments.world import processes_to_launch
 from rlft.checkpoints.jobs import parse_job
 from rlft.console import as_text, notice
@@ -62,7 +61,7 @@ def run_job(ctx: typer.Context) -> None:
     name = str(ctx.info_name)
     notices: list[str] = []
     args = read_job(name, ctx.args, notify=notices.append)
-    if isinstance(args, TrainingArguments) and processes_to_launch() and not args.dry_run:
+    if name in ("rlhf", "sft") and processes_to_launch() and not args.dry_run:
         raise typer.Exit(launch([name, *ctx.args]))  # rank 0 gives the notices
     for line in notices:
         notice(line)
