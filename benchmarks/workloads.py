@@ -11,7 +11,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel, PreT
 
 PAD, EOS, UNKNOWN = range(3)
 PROMPTS, GROUP = 16, 8
-_LETTERS = "abcdefghijklmnopqrst"
+_LETTERS = "abcdefghijklmnopqrstuvw"  # enough for the largest vocabulary
 FIRST_WORD = 4 + len(_LETTERS)
 
 
@@ -20,6 +20,7 @@ def make_shape(family: str, hidden: int, mlp: int, layers: int, heads: int, kv_h
     return dict(sizes, model_type=family, num_attention_heads=heads, num_key_value_heads=kv_heads, **more)
 
 
+_QWEN35 = dict(head_dim=256, linear_num_key_heads=16, vocab_size=248_320, tie_word_embeddings=True)
 SHAPES = {
     "tiny": make_shape("qwen2", 64, 128, 2, 2, 1, vocab_size=512, tie_word_embeddings=True),  # for a smoke run on a CPU
     "0.5b": make_shape("qwen2", 896, 4864, 24, 14, 2, tie_word_embeddings=True),  # Qwen2.5-0.5B
@@ -27,6 +28,13 @@ SHAPES = {
     "8b": make_shape("qwen3", 4096, 12288, 36, 32, 8, head_dim=128),  # Qwen3-8B
     # Qwen3-30B-A3B, cut to 6 of its 48 layers
     "moe": make_shape("qwen3_moe", 2048, 6144, 6, 32, 4, head_dim=128, num_experts=128, moe_intermediate_size=768),
+    "4b": make_shape("qwen3", 2560, 9728, 36, 32, 8, head_dim=128, tie_word_embeddings=True),  # Qwen3-4B
+    "qwen3.5-2b": make_shape("qwen3_5_text", 2048, 6144, 24, 8, 2, linear_num_value_heads=16, **_QWEN35),
+    "qwen3.5-4b": make_shape("qwen3_5_text", 2560, 9216, 32, 16, 4, linear_num_value_heads=32, **_QWEN35),
+    "gemma3-1b": make_shape("gemma3_text", 1152, 6912, 26, 4, 1, head_dim=256, sliding_window=512, vocab_size=262_144),
+    # gpt-oss-20b, cut to 4 of its 24 layers
+    "gpt-oss": make_shape("gpt_oss", 2880, 2880, 4, 64, 8, head_dim=64, num_local_experts=32, vocab_size=201_088),
+    "olmo2-1b": make_shape("olmo2", 2048, 8192, 16, 16, 16, vocab_size=100_352, max_position_embeddings=4096),
 }
 
 
@@ -44,6 +52,7 @@ WORKLOADS = {
     "tiny": Workload(4, 16, 25, 64),
     "math": Workload(64, 256, 400, 1024),
     "context": Workload(1024, 3072, 200, 512),
+    "reasoning": Workload(64, 256, 1600, 4096),
     "long": Workload(64, 256, 3200, 8192),
 }
 

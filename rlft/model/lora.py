@@ -15,12 +15,11 @@ from transformers.pytorch_utils import Conv1D
 from rlft.arguments.model import TunerArguments
 from rlft.errors import UserError
 from rlft.model.adapters import REFERENCE, TRAINED, adapter_parameters, add_adapter, text_model_name
+from rlft.model.families import Family, known_families
 from rlft.model.origin import origin_of
 from rlft.model.quantised import check_dequantisable, check_readable, check_trainable
 from rlft.run.saved import STATE, Saved
 
-# Their fused kernels read out_proj's weight directly, so peft refuses to adapt it.
-MAMBAS = frozenset({"mamba", "mamba2", "falcon_mamba", "falcon_h1", "nemotron_h"})
 EXPERT_LAYERS = ("gate_proj", "up_proj", "down_proj", "w1", "w2", "w3")  # peft finds fused experts by these names
 ROUTER = re.compile(r"\b(router|shared_expert_gate|(mlp|moe|block_sparse_moe|feed_forward|mixer)\.gate)(\.|$)")
 
@@ -109,8 +108,8 @@ def _excluded(model: PreTrainedModel, by_default: bool) -> Iterator[str]:
             yield rf"{re.escape(name)}(\..*)?"
         elif isinstance(module, nn.Linear) and type(module).__name__.endswith("Router"):  # it returns a tuple
             yield re.escape(name)
-    if by_default and model.config.model_type in MAMBAS:
-        yield r".*\.out_proj"
+    if by_default:  # peft goes by the name, also for a model with code of its own
+        yield from (rf".*\.{name}" for name in known_families().get(model.config.model_type, Family).unadapted)
 
 
 def _all_linear(model: PreTrainedModel, excluded: str, resumed: Saved | None) -> str | list[str]:

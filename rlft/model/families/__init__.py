@@ -7,8 +7,9 @@ from importlib import import_module
 from transformers import PreTrainedModel
 
 from rlft.model.families.family import Family
+from rlft.model.families.ops import Attention, DeltaNet, Ops, Update
 
-__all__ = ["Family", "family_of", "known_families"]
+__all__ = ["Attention", "DeltaNet", "Family", "Ops", "Update", "family_of", "known_families"]
 
 
 @cache

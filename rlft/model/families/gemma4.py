@@ -1,0 +1,52 @@
+"""Gemma 4: late layers read earlier ones' keys and values, and each layer may have experts and its own embedding."""
+
+from dataclasses import replace
+from typing import Any
+
+from torch import Tensor
+
+from rlft.model.families.gemma import Gemma
+from rlft.model.families.llama import routed
+from rlft.model.families.ops import Attention, Ops, Update
+
+
+class Gemma4(Gemma):
+    model_types = ("gemma4", "gemma4_text")
+
+    def __init__(self, config: Any) -> None:
+        super().__init__(config)
+        kinds = self.config.layer_types[: self.config.num_hidden_layers - self.config.num_kv_shared_layers]
+        self.sources = {kind: index for index, kind in enumerate(kinds)}  # the last of each kind with its own keys
+
+    def norm_constants(self, norm: Any) -> tuple[float, float]:
+        return norm.eps, 0.0
+
+    def attention(self, module: Any) -> Attention:
+        source = self.sources[module.layer_type] if module.is_kv_shared_layer else None
+        return replace(super().attention(module), rotary=module.layer_type, source=source)
+
+    def layer_inputs(self, decoder: Any, token_ids: Tensor, embeddings: Tensor) -> list[tuple[Tensor, ...]]:
+        if not self.config.hidden_size_per_layer_input:
+            return super().layer_inputs(decoder, token_ids, embeddings)
+        inputs = decoder.project_per_layer_inputs(embeddings, decoder.get_per_layer_inputs(token_ids, embeddings))
+        return [(each,) for each in inputs.unbind(-2)]
+
+    def layer(
+        self, ops: Ops, layer: Any, residual: Tensor, update: Update | None, context: Any, *inputs: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        residual, update = super().layer(ops, layer, residual, update, context)
+        if layer.hidden_size_per_layer_input:
+            residual, (own,) = residual + update, inputs
+            gated = layer.act_fn(layer.per_layer_input_gate(residual.to(own.dtype))) * own
+            update = ops.norm(layer.post_per_layer_input_norm, ops.linear(layer.per_layer_projection, gated))
+        return residual * layer.layer_scalar, update * layer.layer_scalar
+
+    def feed_forward(self, ops: Ops, layer: Any, residual: Tensor, normed: Tensor) -> Update:
+        dense = ops.mlp(layer.mlp, normed)
+        if not layer.enable_moe_block:
+            return dense
+        inputs = ops.norm(layer.pre_feedforward_layernorm_2, residual)
+        sparse = routed(ops, layer.router, layer.experts, residual.to(inputs.dtype), inputs)
+        return ops.norm(layer.post_feedforward_layernorm_1, dense) + ops.norm(
+            layer.post_feedforward_layernorm_2, sparse
+        )
