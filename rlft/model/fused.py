@@ -4,7 +4,7 @@ import logging
 import sys
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -13,7 +13,7 @@ from transformers import PreTrainedModel
 from rlft.hardware import gpu_generation
 from rlft.model.attention import attend
 from rlft.model.experts import mix_experts
-from rlft.model.families import Family
+from rlft.model.families import Attention, Family, Ops
 from rlft.model.kernels.gate import POLYNOMIALS
 from rlft.model.kernels.norm import add_and_norm
 from rlft.model.layers import decoder_layers
@@ -53,7 +53,7 @@ class FusedLayers:
             yield mlp, "forward", partial(gated_mlp, makers, self.activation) if makers else by_parts
         for module in self.model.modules():
             if type(module).__name__.endswith("RMSNorm"):
-                yield module, "forward", partial(self._norm, module)
+                yield module, "forward", partial(self.norm, module)
             elif self._can_mix(module, device):
                 yield module, "forward", partial(mix_experts, module, JoinedSwiGLU.apply)
         if packed and self.family.has_layer:
@@ -73,30 +73,36 @@ class FusedLayers:
         can_group = device.type != "cuda" or gpu_generation(device) >= 8
         return stock and can_group and self.activation == "silu" and config._experts_implementation == "grouped_mm"
 
-    def add_and_norm(self, norm: Any, hidden: Tensor, update: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        return add_and_norm(hidden, update, norm.weight, *self.family.norm_constants(norm), self.sum_of)
-
-    def _norm(self, norm: Any, hidden: Tensor) -> Tensor:
-        return self.add_and_norm(norm, hidden)[1]
+    def add_and_norm(self, norm: Any, residual: Tensor, update: Tensor | None) -> tuple[Tensor, Tensor]:
+        return add_and_norm(residual, update, norm.weight, *self.family.norm_constants(norm), self.sum_of)
 
     def _layer(self, layer: Any, hidden: Tensor, *, position_embeddings: Any, segments: Segments, **_: Any) -> Tensor:
         """`hidden` is [1, tokens, width]."""
-        hidden, update = self.family.layer(self, layer, hidden, None, (position_embeddings, segments))
+        hidden, update = self.family.layer(cast(Ops, self), layer, hidden, None, (position_embeddings, segments))
         return hidden + update
 
-    def attend(self, attention: Any, normed: Tensor, window: int | None, context: Any) -> Tensor:
+    def norm(self, norm: Any, update: Tensor) -> Tensor:
+        return self.add_and_norm(norm, update, None)[1]
+
+    def total(self, update: Tensor) -> Tensor:
+        return update
+
+    def attend(self, attention: Attention, normed: Tensor, context: Any) -> Tensor:
         (rotary, segments), qkv = context, self._makers_of(attention.q_proj, attention.k_proj, attention.v_proj)
-        query, key, value = (states.unflatten(-1, (-1, attention.head_dim)) for states in project(qkv, normed))
-        if hasattr(attention, "q_norm"):
+        query, key, value = (states.unflatten(-1, (-1, attention.size)) for states in project(qkv, normed))
+        if attention.q_norm:
             query, key = attention.q_norm(query), attention.k_norm(key)
         query, key = self.rotate(query.transpose(1, 2), key.transpose(1, 2), *rotary)
         query, key, value = (each.squeeze(0) for each in (query.transpose(1, 2), key.transpose(1, 2), value))
-        return attend(query, key, value, segments, attention.scaling, window).flatten(1)[None]
+        return attend(query, key, value, segments, attention.scale, attention.window).flatten(1)[None]
 
-    def linear(self, layer: Any, inputs: Tensor, scale: float) -> Tensor:
+    def linear(self, layer: Any, inputs: Tensor, scale: float = 1.0) -> Tensor:
         return layer(inputs) if scale == 1 else layer(inputs) * scale
 
     mlp = linear  # its forward is overridden already
+
+    def experts(self, experts: Any, inputs: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
+        return experts(inputs, chosen, weights)
 
 
 def _mlp_by_parts(mlp: Any, gate: Callable[[Tensor, Tensor], Tensor], hidden: Tensor) -> Tensor:

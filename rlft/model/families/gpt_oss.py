@@ -11,6 +11,7 @@ from rlft.model.families.ops import Attention, Ops
 
 class GptOss(Llama):
     model_types = ("gpt_oss",)
+    packs = fuses = False
 
     @property
     def activation(self) -> str:
