@@ -6,6 +6,7 @@ python -m benchmarks.sft [--shape 1.5b] [--workload math] [--lora] [--json]
 import json
 import tempfile
 from dataclasses import replace
+from itertools import cycle, islice
 from pathlib import Path
 
 import torch
@@ -25,7 +26,7 @@ def rows_of(case: Case) -> list[tuple[list[int], list[int]]]:
 
 def time_rlft(case: Case, model: str) -> dict[str, float]:
     from rlft.arguments.offline import SFTArguments
-    from rlft.arguments.parsing import parse
+    from rlft.checkpoints.jobs import parse_job
     from rlft.pipelines.offline import prepare_offline
     from rlft.pipelines.sft import open_trainer
 
@@ -37,7 +38,7 @@ def time_rlft(case: Case, model: str) -> dict[str, float]:
         Path(folder, "rows.jsonl").write_text("".join(json.dumps(text) + "\n" for text in texts))
         options = dict(model=model, dataset=f"{folder}/rows.jsonl", output_dir=folder, dataset_shuffle=False)
         options |= dict(per_device_train_batch_size=case.prompts, tuner_type="lora" if case.lora else "full")
-        with open_trainer(job := prepare_offline(parse(SFTArguments, options))) as trainer:
+        with open_trainer(job := prepare_offline(parse_job(SFTArguments, options))) as trainer:
             for _ in range(case.steps):
                 trainer.train_step()
                 meter.mark()
@@ -73,7 +74,7 @@ def time_trl(case: Case, model: str, packing: bool) -> dict[str, float]:
         )
         trainer.train()
     lengths, per_step = [len(ids) for ids in trainer.train_dataset["input_ids"]], batch * accumulation
-    return speed(meter, sum(lengths[per_step : per_step * case.steps]))
+    return speed(meter, sum(islice(cycle(lengths), per_step, per_step * case.steps)))
 
 
 def register_varlen() -> str:

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from typing import Literal
 
 from rlft.arguments.fields import Arguments, option
-from rlft.arguments.model import ModelArguments
 from rlft.arguments.world import world_size
 
 
@@ -24,7 +23,6 @@ class Layout:
         return "FSDP2" + (f" with {' and '.join(notes)}" if notes else "")
 
 
-@dataclass(frozen=True, kw_only=True)
 class LayoutArguments(Arguments):
     """Several devices"""
 
@@ -43,10 +41,6 @@ class LayoutArguments(Arguments):
         wanted = self.fsdp or preset == "zero3" or (whole_weights and not lora)
         return Layout(True, offload, whole_weights) if offload or (wanted and ranks > 1) else Layout()
 
-    def problems_with(self, model: ModelArguments, layout: Layout) -> Iterator[str]:
-        if model.quant_method and layout.sharded:
-            yield "FSDP2 cannot shard the weights of --quant_method. Drop that, or --fsdp and --deepspeed."
-
     def notices(self) -> Iterator[str]:
         if self.fsdp and not self.fsdp_offload and world_size() == 1:
             yield "--fsdp has no effect in one process. Set NPROC_PER_NODE, or use --fsdp_offload true."
@@ -56,7 +50,6 @@ class LayoutArguments(Arguments):
             yield f"--deepspeed and --{'fsdp' if self.fsdp else 'fsdp_offload'} both choose the layout. Keep one."
 
 
-@dataclass(frozen=True, kw_only=True)
 class DistributedArguments(LayoutArguments):
     """Several devices"""
 

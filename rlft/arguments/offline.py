@@ -1,30 +1,26 @@
 """The options of offline training, on written replies: `rlft sft`, and `rlft rlhf` with dpo, kto or rm."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any, ClassVar, Literal, Self
 
 from rlft.arguments.batch import MOST_ROWS, too_many_rows
-from rlft.arguments.checkpoint import PROMPTING, recover
 from rlft.arguments.data import DataArguments
-from rlft.arguments.distributed import Layout, LayoutArguments
+from rlft.arguments.distributed import LayoutArguments
 from rlft.arguments.fields import Arguments, option, options_of
-from rlft.arguments.idle import idle_notices
 from rlft.arguments.model import ModelArguments, TunerArguments
 from rlft.arguments.optimization import MOST_EPOCHS, OptimizationArguments, PerformanceArguments
-from rlft.arguments.output import EvaluationArguments, OutputArguments
-from rlft.arguments.resuming import CheckpointArguments, resume_notices, resume_problems
-from rlft.arguments.rlhf import RLHF_TYPES, RLHFArguments, default_step_rows, resumed
+from rlft.arguments.output import CheckpointArguments, EvaluationArguments, OutputArguments
+from rlft.arguments.rlhf import RLHF_TYPES, RLHFArguments
 from rlft.arguments.swift import is_empty
+from rlft.arguments.training import TrainingArguments
 from rlft.arguments.versions import version_problems
 from rlft.arguments.world import world_size
-from rlft.run.saved import Saved
 
 # Options of other methods that would not change what is learned.
 _HARMLESS = ("use_liger_kernel", "padding_free", "per_device_eval_batch_size")
 
 
-@dataclass(frozen=True, kw_only=True)
 class OfflineData(DataArguments):
     """Data"""
 
@@ -34,7 +30,6 @@ class OfflineData(DataArguments):
     )
 
 
-@dataclass(frozen=True, kw_only=True)
 class OfflineOptimization(OptimizationArguments):
     """Optimisation"""
 
@@ -46,22 +41,19 @@ class OfflineOptimization(OptimizationArguments):
 
 
 # In these two, a ClassVar takes an inherited option away.
-@dataclass(frozen=True, kw_only=True)
 class OfflineEvaluation(EvaluationArguments):
     """Evaluation"""
 
     num_generations_eval: ClassVar[None] = None  # type: ignore[misc]
 
 
-@dataclass(frozen=True, kw_only=True)
 class OfflineOutput(OutputArguments):
     """Output"""
 
     log_completions: ClassVar[bool] = False  # type: ignore[misc]
 
 
-@dataclass(frozen=True, kw_only=True)
-class OfflineArguments(Arguments):
+class OfflineArguments(TrainingArguments):
     """What these methods share."""
 
     method: ClassVar[str]
@@ -79,10 +71,6 @@ class OfflineArguments(Arguments):
 
     dry_run: bool = option(False, "Check the data and show the first row as it is trained, then stop.")
     ignore_args_error: bool = option(False, "Give a notice for an unknown option, instead of an error.")
-
-    @classmethod
-    def recovered(cls, written: dict[str, Any]) -> dict[str, Any]:
-        return recover(written, [name for name in PROMPTING if name in options_of(cls)])
 
     @classmethod
     def foreign(cls, flags: dict[str, Any]) -> tuple[list[str], list[str], dict[str, Any]]:
@@ -114,35 +102,16 @@ class OfflineArguments(Arguments):
     def step_shape(self) -> dict[str, int]:
         return {"step_rows": self.step_rows}
 
-    @property
-    def layout(self) -> Layout:
-        return self.distributed.layout(world_size(), lora=self.tuner.tuner_type == "lora")
-
-    def resume_source(self) -> Saved | None:
-        return self.checkpoint.source(str(self.output.output_dir))
-
-    def resolved(self) -> Self:
-        job = replace(self, output=self.output.for_model(self.model.model))
+    def batched(self, step_rows: int) -> Self:
         rows = self.optimization.per_device_train_batch_size or self.smallest_batch
-        optimization = self.optimization.accumulating(default_step_rows(resumed(job)), rows, world_size())
-        evaluation = self.evaluation.beside(self.output)
-        return replace(job, optimization=optimization.for_tuner(self.tuner.tuner_type), evaluation=evaluation)
+        return replace(self, optimization=self.optimization.accumulating(step_rows, rows, world_size()))
 
     def problems(self) -> Iterator[str]:
-        if not self.data.dataset:
-            yield "--dataset is required: a file, a folder or a hub id with the rows to learn from."
+        yield from super().problems()
         if self.step_rows > MOST_ROWS:
             yield too_many_rows(self.step_rows)
-        yield from self.tuner.problems_with(self.model)
-        yield from self.distributed.problems_with(self.model, self.layout)
-        yield from resume_problems(self)
-
-    def notices(self) -> Iterator[str]:
-        yield from resume_notices(self)
-        yield from idle_notices(self)
 
 
-@dataclass(frozen=True, kw_only=True)
 class SFTArguments(OfflineArguments):
     """Supervised fine-tuning"""
 
@@ -153,7 +122,6 @@ class SFTArguments(OfflineArguments):
     loss_scale: Literal["default", "last_round"] = option("default", "Train every reply in a row, or only the last.")
 
 
-@dataclass(frozen=True, kw_only=True)
 class TRLArguments(Arguments):
     """Speed and memory"""
 
@@ -166,7 +134,6 @@ class TRLArguments(Arguments):
         yield from version_problems("trl")
 
 
-@dataclass(frozen=True, kw_only=True)
 class PreferenceArguments(OfflineArguments):
     """What the methods on TRL's trainers share."""
 
@@ -178,7 +145,6 @@ class PreferenceArguments(OfflineArguments):
         return replace(job, performance=replace(self.performance, per_device_eval_batch_size=rows))
 
 
-@dataclass(frozen=True, kw_only=True)
 class DPOArguments(PreferenceArguments):
     """DPO"""
 
@@ -193,7 +159,6 @@ class DPOArguments(PreferenceArguments):
     rpo_alpha: float | None = option(None, "Weight of an added supervised loss on the chosen reply.", at_least=0)
 
 
-@dataclass(frozen=True, kw_only=True)
 class KTOArguments(PreferenceArguments):
     """KTO"""
 
@@ -219,7 +184,6 @@ class KTOArguments(PreferenceArguments):
             yield "kto shuffles its training rows once, by --data_seed, even with --dataset_shuffle false."
 
 
-@dataclass(frozen=True, kw_only=True)
 class RMArguments(PreferenceArguments):
     """Reward model"""
 
@@ -252,6 +216,6 @@ def rlhf_job(written: Mapping[str, Any]) -> type[Arguments]:
 
 def _takes(method: str, flag: str) -> bool:
     return any(
-        flag in (name, *each.spec.aliases) and method in each.spec.only_if.get("rlhf_type", (method,))
+        flag in (name, *each.spec.aliases) and method in each.condition.get("rlhf_type", (method,))
         for name, each in options_of(TRAINING_JOBS[method]).items()
     )

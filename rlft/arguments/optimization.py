@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Literal, Self
 
 from rlft.arguments.fields import Arguments, option
@@ -12,7 +12,6 @@ STEP_ROWS = 16  # the default of every method but GRPO
 MOST_EPOCHS = 1_000_000
 
 
-@dataclass(frozen=True, kw_only=True)
 class OptimizationArguments(Arguments):
     """Optimisation"""
 
@@ -54,13 +53,12 @@ class OptimizationArguments(Arguments):
             yield "--max_steps 0 would train nothing. Use -1 to follow num_train_epochs, or --dry_run true to check."
 
 
-@dataclass(frozen=True, kw_only=True)
 class PerformanceArguments(Arguments):
     """Speed and memory (none of these changes the gradient)"""
 
-    mini_batch_size: int | None = option(None, "The most completions in one pass through the model.", at_least=1)
+    mini_batch_size: int | None = option(None, "The most completions in one forward and backward pass.", at_least=1)
     max_tokens_per_pass: int | None = option(
-        None, "The most tokens in one pass through the model. Default: what free memory allows.", at_least=1
+        None, "The most tokens in one forward and backward pass. Default: what free memory allows.", at_least=1
     )
     gradient_checkpointing: bool | None = option(
         None, "Recompute activations to save memory. Default: only when memory needs it."

@@ -1,6 +1,6 @@
 """What a run evaluates, logs and saves."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import PurePath
 from typing import Literal, Self
 
@@ -10,7 +10,6 @@ from rlft.arguments.grpo import LARGEST_GROUP
 Strategy = Literal["no", "steps", "epoch"]
 
 
-@dataclass(frozen=True, kw_only=True)
 class EvaluationArguments(Arguments):
     """Evaluation"""
 
@@ -34,7 +33,6 @@ class EvaluationArguments(Arguments):
         return replace(self, eval_strategy=strategy, eval_steps=steps)
 
 
-@dataclass(frozen=True, kw_only=True)
 class OutputArguments(Arguments):
     """Output"""
 
@@ -51,3 +49,15 @@ class OutputArguments(Arguments):
 
     def for_model(self, model: str) -> Self:
         return replace(self, output_dir=self.output_dir or f"output/{PurePath(model).name}")
+
+
+class CheckpointArguments(Arguments):
+    """Checkpoints"""
+
+    resume_from_checkpoint: str | None = option(
+        None, "A checkpoint or a run to go on from, or `auto` for the newest in output_dir, if it has any."
+    )
+    save_total_limit: int | None = option(
+        None, "The most checkpoints to keep. The last and the best always stay. Default: all.", at_least=1
+    )
+    save_only_model: bool = option(False, "Save only the weights, which cannot be resumed, unless the run is stopped.")

@@ -1,12 +1,11 @@
 """The folder that holds one run: who may write to it, and how checkpoints enter and leave it."""
 
 import fcntl
-import json
 import logging
 import os
 import re
 import shutil
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from datetime import datetime
 from importlib.metadata import distributions
@@ -17,9 +16,9 @@ from rlft.arguments.fields import Arguments
 from rlft.arguments.offline import OfflineArguments
 from rlft.arguments.parsing import to_dict
 from rlft.arguments.rlhf import RLHFArguments
+from rlft.checkpoints.saved import ARGS, HELD_OUT, MANIFEST, PROGRESS, Saved, checkpoints_in, checksums, runs_in
 from rlft.errors import UserError
-from rlft.run.checksums import checksums
-from rlft.run.saved import ARGS, HELD_OUT, MANIFEST, PROGRESS, Saved, checkpoints_in, read_json, runs_in
+from rlft.files import draft_of, flush, read_json, write_json
 
 logger = logging.getLogger(__name__)
 
@@ -104,58 +103,28 @@ def _size_at(log: Path, step: int, evaluated: bool) -> int:
     return size
 
 
-@contextmanager
-def published(target: Path, draft: Path) -> Iterator[Path]:
-    """What the block writes to `draft` becomes `target` all at once, when it is on the disk, or else is removed."""
-    try:
-        draft.mkdir()
-        yield draft
-        for path in draft.rglob("*.safetensors"):  # which safetensors makes private
-            with suppress(OSError):  # a mounted bucket has no modes
-                path.chmod(draft.stat().st_mode & 0o666)
-        for path in (*draft.rglob("*"), draft):
-            flush(path)
-        draft.rename(target)
-        flush(target.parent)
-    finally:
-        shutil.rmtree(draft, ignore_errors=True)
-
-
-def draft_of(checkpoint: Path) -> Path:
-    return checkpoint.with_name(f".{checkpoint.name}.partial")
-
-
-def flush(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
-
-
 def write_manifest(folder: Path, **facts: Any) -> None:
     """Sizes show at once that a checkpoint was copied in part. Its configs and options may be edited."""
     tensors = sorted(folder.glob("*.safetensors"))
-    checked = [*tensors, *folder.glob(HELD_OUT), *folder.glob(PROGRESS)]
-    sums = dict(zip((path.name for path in checked), checksums(checked), strict=True))
+    found = checksums([*tensors, *folder.glob(HELD_OUT), *folder.glob(PROGRESS)])
+    sums = {path.name: checksum for path, checksum in found.items()}
     if unread := [name for name, checksum in sums.items() if checksum is None]:
         raise OSError(f"{unread[0]} cannot be read back")
     write_json(folder / MANIFEST, facts | {"files": {p.name: p.stat().st_size for p in tensors}, "checksums": sums})
 
 
-def tidy(folder: Path, rewards: Mapping[int, float], limit: int | None, kept: Collection[int] = ()) -> None:
-    """Point `last` and `best`, then delete what is over the limit. Without held-out rewards the newest is the best."""
+def tidy(folder: Path, best: int | None, limit: int | None, kept: int | None = None) -> None:
+    """Point `last` and `best`, then delete what is over the limit. Without a best step, the newest is the best."""
     if not (checkpoints := checkpoints_in(folder)):
         return
     last = max(checkpoints)
-    best = max(checkpoints.keys() & rewards, key=lambda step: (rewards[step], step), default=last)
-    for name, step in (("last", last), ("best", best)):
+    for name, step in (("last", last), ("best", best or last)):
         try:
             _point(folder / name, checkpoints[step].name)
         except OSError as error:  # a mounted bucket has no links
             logger.warning("Cannot link %s to %s: %s", folder / name, checkpoints[step].name, error.strerror)
     flush(folder)
-    spare = [path for step, path in checkpoints.items() if step not in (last, best, *kept)]
+    spare = [path for step, path in checkpoints.items() if step not in (last, best, kept)]
     for path in spare[: max(0, len(checkpoints) - limit)] if limit else ():
         _delete(path.rename(draft_of(path)))  # half a checkpoint never has a checkpoint's name
 
@@ -187,14 +156,3 @@ def describe(args: Arguments) -> dict[str, Any]:
     """What args.json holds. It is also a recipe for the same run."""
     versions = {name: found.version for name in PACKAGES for found in distributions(name=name)}
     return to_dict(args) | {"resume_from_checkpoint": None, "versions": versions}
-
-
-def write_args(folder: Path, args: Arguments) -> None:
-    write_json(folder / ARGS, describe(args))
-
-
-def write_json(path: Path, content: Any) -> None:
-    draft = draft_of(path)
-    text = json.dumps(content, indent=2, ensure_ascii=False) + "\n"
-    draft.write_text(text, encoding="utf-8", errors="backslashreplace")  # which is how JSON writes a lone surrogate
-    draft.replace(path)

@@ -10,15 +10,15 @@ import pytest
 import rlft
 from rlft.arguments.export import ExportArguments
 from rlft.arguments.infer import InferArguments
-from rlft.arguments.parsing import parse
 from rlft.arguments.rlhf import RLHFArguments
+from rlft.checkpoints.jobs import parse_job
+from rlft.checkpoints.saved import checkpoints_in
 from rlft.errors import UserError
 from rlft.pipelines import export, infer
 from rlft.pipelines.prepare import prepare
 from rlft.pipelines.rlhf import open_trainer
 from rlft.run.evaluation import Evaluation
 from rlft.run.outcome import summary
-from rlft.run.saved import checkpoints_in
 from tests.stages.jobs import write
 from tests.trainer.runs import checksum, options, read_log
 
@@ -33,13 +33,13 @@ def queries(prompts):
 
 
 def sides(job):
-    with prepare(parse(RLHFArguments, job)) as prepared, open_trainer(prepared):
+    with prepare(parse_job(RLHFArguments, job)) as prepared, open_trainer(prepared):
         return queries(prepared.prompts), queries(prepared.held_out or ())
 
 
 def inferred(tmp_path, **flags):
     (path := tmp_path / "replies.jsonl").unlink(missing_ok=True)
-    infer.run(parse(InferArguments, flags | dict(load_data_args=True, result_path=str(path), max_new_tokens=4)))
+    infer.run(parse_job(InferArguments, flags | dict(load_data_args=True, result_path=str(path), max_new_tokens=4)))
     return list(dict.fromkeys(line["messages"][-1]["content"] for line in read_log(tmp_path, path.name)))
 
 
@@ -90,10 +90,36 @@ def test_infer_and_grpo_after_sft_with_an_overlong_reply_keep_its_rows(model_dir
     # SFT split the 200 rows that fit.
     fitting = write(tmp_path / "fitting.jsonl", [{"query": f"q{i}"} for i in range(201) if i != 3])
     assert held_out == sides(job | dict(dataset=fitting))[1] and len(held_out) == 20
-    merged = export.run(parse(ExportArguments, dict(adapters=str(sft), output_dir=str(tmp_path / "merged"))))
+    merged = export.run(parse_job(ExportArguments, dict(adapters=str(sft), output_dir=str(tmp_path / "merged"))))
     for start in dict(adapters=str(sft)), dict(model=str(merged)):
         train, scored = sides(job | start | dict(data_seed=1))
         assert scored == held_out and len(train) == 181 and not {*train} & {*held_out}
+
+
+def test_val_rows_that_the_checkpoint_trained_on_are_scored_only_by_infer(model_dir, tmp_path, capsys):
+    def rows(name, numbers):
+        return write(tmp_path / f"{name}.jsonl", [{"query": f"q{i}"} for i in numbers])
+
+    first = rlft.rlhf(**options(model_dir, tmp_path, dataset=rows("first", range(8)))).checkpoint
+    job = options(str(first), tmp_path / "next", val_dataset=rows("val", range(5, 10)), **AUTO)
+    assert sides(job)[1] == ["q8", "q9"]
+    assert "3 rows of --val_dataset are not scored, because the checkpoint was trained" in capsys.readouterr().err
+    second = rlft.rlhf(**job).checkpoint
+    assert sides(job | dict(max_steps=2))[1] == ["q8", "q9"]
+    assert inferred(tmp_path, model=str(second), reward_funcs="repetition") == ["q8", "q9"]
+    with pytest.raises(UserError, match="has trained on every prompt of --val_dataset"):
+        sides(options(str(first), tmp_path / "seen", val_dataset=rows("seen", range(3))))
+    assert len(inferred(tmp_path, model=str(first), val_dataset=job["val_dataset"], reward_funcs="repetition")) == 5
+    assert "3 of these prompts are not held out" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("holder", ["dataset", "val_dataset"])
+def test_a_prompt_is_the_same_whether_its_row_or_the_flag_gives_the_system_message(model_dir, tmp_path, holder):
+    numbers, job = {"dataset": range(6), "val_dataset": range(4, 8)}, options(model_dir, tmp_path, system="Be brief.")
+    for flag in numbers:
+        system = {"system": "Be brief."} if flag == holder else {}
+        job[flag] = write(tmp_path / f"{flag}.jsonl", [{"query": f"q{i}"} | system for i in numbers[flag]])
+    assert sides(job) == (["q0", "q1", "q2", "q3"], ["q4", "q5", "q6", "q7"])
 
 
 def test_the_sample_is_a_reply_that_changed_also_after_a_resume(model_dir, tmp_path, capsys):
