@@ -3,13 +3,14 @@
 import inspect
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend
 from torch.nn.attention.varlen import varlen_attn
 from torch.nn.functional import scaled_dot_product_attention
+from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface
 
 from rlft.hardware import gpu_generation, runs_triton
@@ -25,6 +26,20 @@ _GROUPED_HEADS: dict[str, Any] = (
 )
 
 
+class Scoring(NamedTuple):
+    """How products of queries and keys become weights. `families.Attention` explains each field."""
+
+    scale: float
+    window: int | None = None
+    softcap: float | None = None
+    sinks: Tensor | None = None
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether torch's own kernels can compute it."""
+        return self.softcap is None and self.sinks is None
+
+
 def packed_attention(
     module: nn.Module,
     query: Tensor,  # [1, heads, tokens, head size]
@@ -35,52 +50,56 @@ def packed_attention(
     segments: Segments,
     scaling: float,
     sliding_window: int | None = None,
+    softcap: float | None = None,
+    s_aux: Tensor | None = None,
     **_: Any,
 ) -> tuple[Tensor, None]:
     # squeeze, unlike [0], has a backward pass that copies nothing.
     query, key, value = (states.squeeze(0).transpose(0, 1) for states in (query, key, value))
-    return attend(query, key, value, segments, scaling, sliding_window)[None], None
+    return attend(query, key, value, segments, Scoring(scaling, sliding_window, softcap, s_aux))[None], None
 
 
-def attend(query: Tensor, key: Tensor, value: Tensor, segments: Segments, scale: float, window: int | None) -> Tensor:
+def attend(query: Tensor, key: Tensor, value: Tensor, segments: Segments, scoring: Scoring) -> Tensor:
     """All tensors are [tokens, heads, head size]."""
-    return _fastest(query)(query, key, value, segments, scale, window)
+    return _fastest(query, scoring)(query, key, value, segments, scoring)
 
 
-def _fastest(query: Tensor) -> Callable[..., Tensor]:
+def _fastest(query: Tensor, scoring: Scoring) -> Callable[..., Tensor]:
     size, generation = query.shape[-1], 0 if query.dtype == torch.float32 else gpu_generation(query.device)
-    # FlashAttention 2 predates Hopper's instructions. Our offsets have 32 bits.
-    if generation == 9 and runs_triton(query.device) and size in (16, 32, 64, 128) and query.numel() < 2**31:
+    has_flash = generation >= 8 and size % 8 == 0 and size <= 256 and scoring.is_plain
+    # Our offsets have 32 bits.
+    has_own = generation and runs_triton(query.device) and size in (16, 32, 64, 128, 256, 512) and query.numel() < 2**31
+    if has_own and (generation == 9 or not has_flash):  # FlashAttention 2 predates Hopper's instructions
         from rlft.model.kernels import attention
 
         return attention.attend
-    return _flash if generation >= 8 and size % 8 == 0 else _segment_by_segment
+    return _flash if has_flash else _segment_by_segment
 
 
-def _flash(query: Tensor, key: Tensor, value: Tensor, segments: Segments, scale: float, window: int | None) -> Tensor:
+def _flash(query: Tensor, key: Tensor, value: Tensor, segments: Segments, scoring: Scoring) -> Tensor:
     key, value = (states.index_select(0, segments.key_index) for states in (key, value))
-    (query_starts, key_starts), reach = segments.bounds, (window - 1 if window else -1, 0)
+    (query_starts, key_starts), reach = segments.bounds, (scoring.window - 1 if scoring.window else -1, 0)
     output = varlen_attn(
         query, key, value, query_starts, key_starts, max(segments.lengths), max(segments.key_lengths),
-        scale=scale, window_size=reach, **_GROUPED_HEADS,
+        scale=scoring.scale, window_size=reach, **_GROUPED_HEADS,
     )  # fmt: skip
     assert isinstance(output, Tensor)
     return output
 
 
-def _segment_by_segment(
-    query: Tensor, key: Tensor, value: Tensor, segments: Segments, scale: float, window: int | None
-) -> Tensor:
+def _segment_by_segment(query: Tensor, key: Tensor, value: Tensor, segments: Segments, scoring: Scoring) -> Tensor:
     key, value = (states.index_select(0, segments.key_index) for states in (key, value))
     if query.is_cuda:  # the only CUDA kernel that takes a mask without storing all scores needs equal head counts
         key, value = (states.repeat_interleave(query.shape[1] // states.shape[1], 1) for states in (key, value))
     queries = query.transpose(0, 1)[None].split(segments.lengths, 2)
     keys, values = (states.transpose(0, 1)[None].split(segments.key_lengths, 2) for states in (key, value))
-    attention = partial(scaled_dot_product_attention, scale=scale, enable_gqa=not query.is_cuda)
-    outputs = []
+    attention = partial(scaled_dot_product_attention, scale=scoring.scale, enable_gqa=not query.is_cuda)
+    if not scoring.is_plain:  # recomputed, or all scores would be kept
+        attention = partial(checkpoint, _by_scores, scoring, use_reentrant=False, preserve_rng_state=False)
+    outputs, window = [], scoring.window
     for own_query, own_key, own_value in zip(queries, keys, values, strict=True):
         length, end = own_key.shape[2], own_key.shape[2] - own_query.shape[2]
-        if not end and length <= (window or length):
+        if scoring.is_plain and not end and length <= (window or length):
             outputs.append(attention(own_query, own_key, own_value, is_causal=True))
             continue
         for block in own_query.split(MASK_ROWS, 2):
@@ -88,6 +107,16 @@ def _segment_by_segment(
             mask = _mask(segments, block.shape[2], end - start, window, query)
             outputs.append(attention(block, own_key[:, :, start:end], own_value[:, :, start:end], mask))
     return torch.cat(outputs, 2).squeeze(0).transpose(0, 1)
+
+
+def _by_scores(scoring: Scoring, query: Tensor, key: Tensor, value: Tensor, mask: Tensor) -> Tensor:
+    """The tensors are [1, heads, tokens, head size]."""
+    key, value = (states.repeat_interleave(query.shape[1] // states.shape[1], 1) for states in (key, value))
+    scores = (query @ key.mT).to(torch.promote_types(query.dtype, torch.float32)) * scoring.scale
+    scores = mask + (scoring.softcap * (scores / scoring.softcap).tanh() if scoring.softcap else scores)
+    if scoring.sinks is not None:
+        scores = torch.cat([scores, scoring.sinks[:, None, None].expand(*scores.shape[:-1], 1)], -1)
+    return scores.softmax(-1)[..., : key.shape[2]].to(value.dtype) @ value
 
 
 def _mask(segments: Segments, queries: int, keys: int, window: int | None, like: Tensor) -> Tensor:

@@ -1,27 +1,31 @@
-"""A mixture of SwiGLU experts with few trips through the copies of each token.
+"""A mixture of gated experts with few trips through the copies of each token.
 
 transformers' own forward weights the experts' wide outputs, and its indexing has a backward pass that sorts.
 """
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.functional import grouped_mm
 
+from rlft.model.kernels.expert_gate import gate_experts
 
-def mix_experts(
-    experts: Any, swiglu: Callable[[Tensor], Tensor], hidden: Tensor, chosen: Tensor, weights: Tensor
-) -> Tensor:
+
+def mix_experts(experts: Any, activation: str, hidden: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
     """`hidden` is [tokens, width]. `chosen` and `weights` are [tokens, experts per token]."""
     owners, order = chosen.flatten().sort(stable=True)
     everyone = torch.arange(experts.num_experts, device=hidden.device)
     ends = torch.searchsorted(owners, everyone, right=True, out_int32=True)
     sources, copies = order // chosen.shape[1], order.argsort().view_as(chosen)
-    inner = swiglu(grouped_mm(_Spread.apply(hidden, sources, copies), experts.gate_up_proj.mT, offs=ends))
-    inner = inner * weights.flatten().index_select(0, order)[:, None].to(inner.dtype)
-    return _Collect.apply(grouped_mm(inner, experts.down_proj.mT, offs=ends), sources, copies)
+    gate_up, down = (each if experts.is_transposed else each.mT for each in (experts.gate_up_proj, experts.down_proj))
+    joined = grouped_mm(_Spread.apply(hidden, sources, copies), gate_up, offs=ends)
+    inner = gate_experts(experts, activation, joined, owners, weights.flatten().index_select(0, order))
+    mixed = _Collect.apply(grouped_mm(inner, down, offs=ends), sources, copies)
+    if not experts.has_bias:
+        return mixed
+    shares = hidden.new_zeros(len(hidden), experts.num_experts).scatter(1, chosen, weights.to(hidden.dtype))
+    return mixed.addmm(shares, experts.down_proj_bias)
 
 
 class _Spread(torch.autograd.Function):

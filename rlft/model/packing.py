@@ -22,6 +22,13 @@ class Span(NamedTuple):
     shared: int
 
 
+class History(NamedTuple):
+    """What a causal convolution reads in a packed micro-batch."""
+
+    sources: Tensor  # [taps, tokens]: the token under each tap, or -1. The last tap reads the token itself.
+    jumps: Tensor  # [3, N]: the tap, the reader and the source, wherever other samples lie between those two
+
+
 @dataclass(eq=False)
 class Segments:
     """Who attends to whom in a packed micro-batch. The layers share what is derived from it."""
@@ -29,6 +36,7 @@ class Segments:
     spans: list[Span]
     device: torch.device
     masks: dict[tuple, Tensor] = field(default_factory=dict)
+    histories: dict[int, History] = field(default_factory=dict)
 
     @cached_property
     def lengths(self) -> list[int]:
@@ -49,6 +57,17 @@ class Segments:
         """Where the segments' queries, and their keys in `key_index`, start and end: [segments + 1] each."""
         sums = ([0, *accumulate(lengths)] for lengths in (self.lengths, self.key_lengths))
         return [to_device(torch.tensor(each, dtype=torch.int32), self.device) for each in sums]
+
+    def history(self, taps: int) -> History:
+        if taps not in self.histories:
+            start, _, shared_start, shared = np.repeat(self.spans, self.lengths, 0).T
+            adjacent = np.arange(len(start)) + np.arange(1 - taps, 1)[:, None]
+            position = adjacent - start + shared
+            sources = np.where(position >= shared, adjacent, np.where(position >= 0, shared_start + position, -1))
+            jumps = np.nonzero((sources >= 0) & (sources != adjacent))
+            tables = sources.astype(np.int32), np.stack([*jumps, sources[jumps]])
+            self.histories[taps] = History(*(joined([table], self.device) for table in tables))
+        return self.histories[taps]
 
 
 @dataclass

@@ -17,7 +17,8 @@ from rlft.data.sample import Prefix, Sample
 from rlft.errors import UserError
 from rlft.loss import Head, LossOutput, score_tokens
 from rlft.model.attention import PACKED_ATTENTION, SDPA_KERNELS
-from rlft.model.families import family_of
+from rlft.model.delta_net import packed_delta_net
+from rlft.model.families import DeltaNet, family_of
 from rlft.model.head import find_output_layer
 from rlft.model.layers import checkpointed_layers, rope_switch
 from rlft.model.linear import Maker, product_maker, project
@@ -79,7 +80,7 @@ class Policy:
             self._fast.extend(self._rope.overrides(self.lm))
         lean = False
         if packed:
-            self._fast.append((self.lm.config, "_attn_implementation_internal", PACKED_ATTENTION))
+            self._fast.extend(self._packed_mixers())
         if fused:
             from rlft.model.fused import FusedLayers  # Triton is only installed on Linux
 
@@ -87,6 +88,12 @@ class Policy:
             self._fast.extend(fused_layers.overrides(packed, self.device))
             lean = fused_layers.has_lean_mlps
         self.cost = ActivationCost.of(self.lm.config, self.dtype, fused, lean)
+
+    def _packed_mixers(self) -> Iterator[Override]:
+        yield self.family.config, "_attn_implementation_internal", PACKED_ATTENTION
+        for layer in self.lm.get_decoder().layers if self.family.has_layer else ():
+            if isinstance(net := self.family.mixer(layer), DeltaNet):
+                yield net.module, "forward", partial(packed_delta_net, net)
 
     def narrow_to(self, student: "Policy") -> None:
         """A larger model of a family often has more padding samples, which no token uses."""

@@ -5,16 +5,17 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from rlft.model.attention import _flash, _segment_by_segment
+from rlft.model.attention import Scoring, _flash, _segment_by_segment
 from rlft.model.kernels import attention as triton_attention
 from rlft.model.loading import find_device
 from rlft.model.packing import pack
 from tests.model.test_policy import make_rows
 
 DEVICE = find_device()
+LONG_SHAPES = ((301, (1, 700, 128, 43)), (1, (257,)), (129, (64, 5)))
 
 
-def largest_error(attend, shapes, heads, kv_heads, size, window, dtype):
+def largest_error(attend, shapes, heads, kv_heads, size, window, dtype, softcap=None, sinks=False):
     batch = pack(make_rows(shapes), DEVICE)
     generator, tokens = torch.Generator().manual_seed(0), batch.input_ids.shape[1]
     *inputs, upstream = (
@@ -22,9 +23,12 @@ def largest_error(attend, shapes, heads, kv_heads, size, window, dtype):
         for count in (heads, kv_heads, kv_heads, heads)
     )
 
+    inputs += [2 + torch.randn(1, heads, generator=generator).to(DEVICE, dtype)] * sinks
+
     def results(attend, dtype):
         leaves = [each.detach().to(dtype).requires_grad_() for each in inputs]
-        output = attend(*leaves, batch.segments, 2 * size**-0.5, window)
+        scoring = Scoring(2 * size**-0.5, window, softcap, leaves[3][0] if sinks else None)
+        output = attend(*leaves[:3], batch.segments, scoring)
         return output, *torch.autograd.grad(output, leaves, upstream.to(dtype))
 
     exact = results(_segment_by_segment, torch.float64)
@@ -44,12 +48,12 @@ groups = st.tuples(st.integers(1, 40), st.lists(st.integers(1, 40), min_size=1, 
     st.lists(groups, min_size=1, max_size=2),
     st.sampled_from([(1, 1), (3, 1), (4, 2)]),
     st.sampled_from([None, None, 1, 7, 33]),
+    st.sampled_from([{}, {}, dict(softcap=2.0), dict(sinks=True)]),
 )
-def test_the_triton_kernels_match_across_the_edges_of_tiles(shapes, heads, window):
+def test_the_triton_kernels_match_across_the_edges_of_tiles(shapes, heads, window, more):
     with pytest.MonkeyPatch.context() as patch:
-        for name in ("FORWARD", "BACKWARD"):
-            patch.setattr(triton_attention, name, triton_attention.Tiling(32, 16, {}))
-        assert largest_error(triton_attention.attend, shapes, *heads, 16, window, torch.float32) < 1e-5
+        patch.setattr(triton_attention, "choose_tilings", lambda _: [triton_attention.Tiling(32, 16, {})] * 2)
+        assert largest_error(triton_attention.attend, shapes, *heads, 16, window, torch.float32, **more) < 1e-5
 
 
 @pytest.mark.gpu
@@ -64,6 +68,27 @@ def test_the_triton_kernels_match_across_the_edges_of_tiles(shapes, heads, windo
     ],
 )
 def test_half_precision_matches_float64_at_real_sizes(attend, heads, kv_heads, size, window, dtype):
-    shapes = ((301, (1, 700, 128, 43)), (1, (257,)), (129, (64, 5)))
-    error = largest_error(attend, shapes, heads, kv_heads, size, window, dtype)
+    error = largest_error(attend, LONG_SHAPES, heads, kv_heads, size, window, dtype)
     assert error < (0.02 if dtype == torch.bfloat16 else 0.003)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("tilings", ["HOPPER", "PORTABLE"])
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "size", "window", "more"),
+    [
+        (8, 4, 256, 200, dict(softcap=5.0)),
+        (4, 1, 256, 200, {}),
+        (8, 2, 256, None, {}),
+        (8, 1, 512, None, {}),
+        (64, 8, 64, 128, dict(sinks=True)),
+        (64, 8, 64, None, dict(sinks=True)),
+    ],
+)
+def test_wide_heads_soft_caps_and_sinks_match_float64(monkeypatch, tilings, heads, kv_heads, size, window, more):
+    if tilings == "PORTABLE":
+        monkeypatch.setattr(triton_attention, "HOPPER", triton_attention.PORTABLE)
+    assert (
+        largest_error(triton_attention.attend, LONG_SHAPES, heads, kv_heads, size, window, torch.bfloat16, **more)
+        < 0.02
+    )

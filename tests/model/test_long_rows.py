@@ -46,7 +46,7 @@ def growth(work):
 
 
 @pytest.mark.skipif(DEVICE != CPU, reason="a GPU has kernels that need no mask")
-@pytest.mark.parametrize("family", ["llama", "gemma3_text"])
+@pytest.mark.parametrize("family", ["llama", "gemma3_text", "gemma2"])
 @pytest.mark.parametrize("long_part", ["prompt", "completion"])
 def test_an_update_takes_memory_in_proportion(family, long_part):
     policy = Policy(make_model(family, num_attention_heads=2), CPU, PerformanceArguments())
@@ -84,7 +84,7 @@ def test_attention_in_blocks_is_that_of_one_whole_mask(shapes, window, block):
     expected = scaled_dot_product_attention(*(each.transpose(0, 1) for each in inputs), visible).transpose(0, 1)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(attention, "MASK_ROWS", block)
-        actual = attention._segment_by_segment(*inputs, batch.segments, 0.25, window)
+        actual = attention._segment_by_segment(*inputs, batch.segments, attention.Scoring(0.25, window))
     upstream = torch.randn_like(actual)
     results = [(output, *torch.autograd.grad(output, inputs, upstream)) for output in (actual, expected)]
     torch.testing.assert_close(*results, atol=1e-4, rtol=0)

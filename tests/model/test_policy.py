@@ -16,7 +16,7 @@ from rlft.model.linear import AdaptedProduct
 from rlft.model.loading import find_device, load_model
 from rlft.model.lora import adapter_parameters, make_trainable
 from rlft.model.policy import Policy
-from tests.tiny import FAMILIES, SLIDING, VOCAB, make_model, save_model
+from tests.tiny import FAMILIES, SLIDING, VARIANTS, VOCAB, WRAPPERS, make_model, save_model
 from tests.trainer.runs import relative_error
 
 DEVICE = find_device()
@@ -94,7 +94,9 @@ def assert_matches_plain(policy, tolerance, plain=None, checkpointing=False):
 
 
 def test_every_fast_family_is_tested():
-    assert {family for family, _ in CASES} >= (PACKABLE | FUSABLE) - {"gemma3"}
+    assert {family for family, _ in CASES} | {kind for kind, _ in VARIANTS.values()} | set(
+        WRAPPERS
+    ) >= PACKABLE | FUSABLE
 
 
 @pytest.mark.parametrize(("family", "config"), CASES)

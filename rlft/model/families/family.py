@@ -16,6 +16,7 @@ class Family:
     )
     fuses = False  # its norms and gated MLPs have fused kernels
     has_layer = False  # it writes `mixer` and `layer`, so the update and the sampler run its layers with their `Ops`
+    rotates_like_llama = True  # in its stock attention, where Liger's RoPE can then stand in
     unadapted: tuple[str, ...] = ()  # the linear layers that LoRA leaves out by default
     embedding_scale = residual_scale = logit_scale = 1.0  # the first comes on top of what `embed_tokens` gives
     logit_softcap: float | None = None

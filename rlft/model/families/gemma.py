@@ -37,7 +37,6 @@ class Gemma(Llama):
 
 class Gemma2(Gemma):
     model_types = ("gemma2",)
-    packs = fuses = False
 
     def attention(self, module: Any) -> Attention:
         return replace(super().attention(module), softcap=module.attn_logit_softcapping)
@@ -50,7 +49,6 @@ class Gemma3(Gemma):
         super().__init__(config)
         if config is not self.config:  # the multimodal model's forward has no cap
             self.logit_softcap = None
-            self.packs = self.fuses = False
 
     def attention(self, module: Any) -> Attention:
         return replace(super().attention(module), rotary=module.layer_type)

@@ -12,7 +12,7 @@ from rlft.model.families.ops import Attention, Ops, Update
 
 class Gemma4(Gemma):
     model_types = ("gemma4", "gemma4_text")
-    packs = fuses = False
+    rotates_like_llama = False
 
     def __init__(self, config: Any) -> None:
         super().__init__(config)

@@ -11,7 +11,7 @@ from rlft.model.families.ops import Attention, Ops
 
 class Glm4Moe(Llama):
     model_types = ("glm4_moe",)
-    packs = fuses = False
+    rotates_like_llama = False
 
     def attention(self, module: Any) -> Attention:
         share = self.config.rope_parameters.get("partial_rotary_factor", 1.0)

@@ -11,7 +11,7 @@ from rlft.model.families.ops import Attention, Ops
 
 class GptOss(Llama):
     model_types = ("gpt_oss",)
-    packs = fuses = False
+    rotates_like_llama = False
 
     @property
     def activation(self) -> str:

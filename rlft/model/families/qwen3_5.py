@@ -11,7 +11,7 @@ from rlft.model.families.ops import Attention, DeltaNet, Ops, Update
 
 class Qwen35(Llama):
     model_types = ("qwen3_5", "qwen3_5_text", "qwen3_5_moe", "qwen3_5_moe_text")
-    packs = fuses = False
+    rotates_like_llama = False
 
     def norm_constants(self, norm: Any) -> tuple[float, float]:
         return norm.eps, 1.0

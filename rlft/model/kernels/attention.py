@@ -17,6 +17,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from rlft.hardware import gpu_generation
+from rlft.model.attention import Scoring
 from rlft.model.packing import Segments, to_device
 
 LOG2_E = tl.constexpr(1 / math.log(2))
@@ -28,48 +30,71 @@ class Tiling(NamedTuple):
     options: dict[str, int]
 
 
-# Each leaves room for two programs on a processor, so that one's products overlap the other's softmax.
-FORWARD = Tiling(128, 64, {"num_warps": 8, "num_stages": 2, "maxnreg": 128})
-BACKWARD = Tiling(64, 64, {"num_warps": 4, "num_stages": 2})
+# For the forward and the backward pass, by head size. Up to 128, each leaves room for two programs on a processor, so
+# that one's products overlap the other's softmax.
+HOPPER = {
+    128: (
+        Tiling(128, 64, {"num_warps": 8, "num_stages": 2, "maxnreg": 128}),
+        Tiling(64, 64, {"num_warps": 4, "num_stages": 2}),
+    ),
+    256: (Tiling(128, 64, {"num_warps": 8, "num_stages": 2}), Tiling(32, 64, {"num_warps": 8, "num_stages": 2})),
+    512: (Tiling(32, 32, {"num_warps": 8, "num_stages": 2}), Tiling(32, 32, {"num_warps": 8, "num_stages": 2})),
+}
+# These fit in 99 KiB of shared memory.
+PORTABLE = {
+    128: (Tiling(64, 64, {"num_warps": 4, "num_stages": 2}), Tiling(64, 32, {"num_warps": 4, "num_stages": 2})),
+    256: (Tiling(64, 32, {"num_warps": 4, "num_stages": 2}), Tiling(32, 32, {"num_warps": 8, "num_stages": 1})),
+    512: (Tiling(16, 32, {"num_warps": 4, "num_stages": 1}), Tiling(16, 16, {"num_warps": 4, "num_stages": 1})),
+}
 
 
-def attend(query: Tensor, key: Tensor, value: Tensor, segments: Segments, scale: float, window: int | None) -> Tensor:
+def choose_tilings(query: Tensor) -> tuple[Tiling, Tiling]:
+    return (HOPPER if gpu_generation(query.device) == 9 else PORTABLE)[max(query.shape[-1], 128)]
+
+
+def attend(query: Tensor, key: Tensor, value: Tensor, segments: Segments, scoring: Scoring) -> Tensor:
     """All tensors are [tokens, heads, head size]. The head size is a power of two."""
-    return _Attention.apply(query.contiguous(), key.contiguous(), value.contiguous(), segments, scale, window)
+    return _Attention.apply(query.contiguous(), key.contiguous(), value.contiguous(), scoring.sinks, segments, scoring)
 
 
 class _Attention(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, query: Tensor, key: Tensor, value: Tensor, segments: Segments, scale: float, window: int | None
+        ctx: Any, query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None, segments: Segments, scoring: Scoring
     ) -> Tensor:
-        tokens, kv_heads, size = key.shape
+        (tokens, kv_heads, size), (tiling, ctx.tiling) = key.shape, choose_tilings(query)
         group = query.shape[1] // kv_heads
         out, log_sums = torch.empty_like(query), query.new_empty(kv_heads, tokens * group, dtype=torch.float32)
-        ctx.segments, ctx.group, ctx.shape = segments, group, (tokens, float(scale), window, kv_heads, group, size)
-        tiles = _query_tiles(segments, group, FORWARD.own)
+        ctx.segments, ctx.group, ctx.window = segments, group, scoring.window
+        ctx.shape = tokens, float(scoring.scale), scoring.window, scoring.softcap, kv_heads, group, size
+        tiles = _query_tiles(segments, group, tiling.own)
         _forward[(len(tiles) * kv_heads,)](
-            query, key, value, out, log_sums, tiles, *ctx.shape, *FORWARD[:2], **FORWARD.options
+            query, key, value, sinks, out, log_sums, tiles, *ctx.shape, *tiling[:2], **tiling.options
         )
-        ctx.save_for_backward(query, key, value, out, log_sums)
+        ctx.save_for_backward(query, key, value, sinks, out, log_sums)
         return out
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, out_grad: Tensor) -> tuple[Tensor | None, ...]:
-        (query, key, value, out, log_sums), out_grad = ctx.saved_tensors, out_grad.contiguous()
-        means, query_grad = torch.empty_like(log_sums), torch.empty_like(query)
-        sums = key.new_zeros(2, *key.shape, dtype=torch.float32)  # each row of a group adds to its prompt's keys
-        _mean_slopes[triton.cdiv(means.shape[1], 32), len(means)](out, out_grad, means, *ctx.shape, 32)
-        by_key, by_query = (tiles(ctx.segments, ctx.group, BACKWARD.own) for tiles in (_key_tiles, _query_tiles))
+        (query, key, value, sinks, out, log_sums), out_grad = ctx.saved_tensors, out_grad.contiguous()
+        means, query_grad, sink_grad = torch.empty_like(log_sums), torch.empty_like(query), None
+        sums = key.new_zeros(2, *key.shape, dtype=torch.float32)  # each sample of a group adds to its prompt's keys
+        _mean_slopes[triton.cdiv(means.shape[1], 32), len(means)](out, out_grad, means, len(key), *ctx.shape[-3:], 32)
+        by_key = _key_tiles(ctx.segments, ctx.window, ctx.tiling.own)
+        by_query = _query_tiles(ctx.segments, ctx.group, ctx.tiling.own)
         _backward[((len(by_key) + len(by_query)) * len(means),)](
             query, key, value, out_grad, log_sums, means, query_grad, *sums, by_key, by_query, len(by_key),
-            *ctx.shape, *BACKWARD[:2], **BACKWARD.options,
+            *ctx.shape, *ctx.tiling[:2], **ctx.tiling.options,
         )  # fmt: skip
-        return query_grad, *sums.to(key.dtype), None, None, None
+        if ctx.needs_input_grad[3]:
+            by_head = len(means), -1, ctx.group
+            weights = (sinks.float().view(by_head) - log_sums.view(by_head) * math.log(2)).exp()
+            sink_grad = -(weights * means.view(by_head)).sum(1).flatten()
+        return query_grad, *sums.to(key.dtype), sink_grad, None, None
 
 
-@lru_cache(maxsize=4)  # the layers of a pass share their tiles
+@lru_cache(maxsize=8)  # the layers of a pass share their tiles
 def _query_tiles(segments: Segments, group: int, size: int) -> Tensor:
     tiles = _cut(segments, np.array(segments.lengths) * group, size)
     *_, shared, first = tiles.T
@@ -77,8 +102,10 @@ def _query_tiles(segments: Segments, group: int, size: int) -> Tensor:
 
 
 @lru_cache(maxsize=4)
-def _key_tiles(segments: Segments, group: int, size: int) -> Tensor:
+def _key_tiles(segments: Segments, window: int | None, size: int) -> Tensor:
     tiles = _cut(segments, np.array(segments.key_lengths), size)
+    if window:  # a sample sees only the end of its prompt
+        tiles = tiles[tiles[:, 3] - tiles[:, 4] - size + 1 < window]
     _, length, _, shared, first = tiles.T
     return _costliest_first(tiles, length - np.maximum(first - shared, 0), segments)
 
@@ -113,6 +140,16 @@ def _key_offsets(positions, start, shared_start, shared, kv_head, KV_HEADS: tl.c
 
 
 @triton.jit
+def _capped(scores, scale, SOFTCAP: tl.constexpr):
+    """The scores, still to be scaled, and their slopes."""
+    if SOFTCAP is None:
+        return scores, 1.0
+    else:
+        tanh = 2 * tl.sigmoid(scores * (2 * scale / SOFTCAP)) - 1
+        return tanh * (SOFTCAP / scale), 1 - tanh * tanh
+
+
+@triton.jit
 def _masked(scores, distances, window):
     """`distances` run from each key to its query."""
     visible = distances >= 0
@@ -133,7 +170,7 @@ def _key_range(first, length, shared, window, GROUP: tl.constexpr, OWN: tl.const
 
 @triton.jit(do_not_specialize=["tokens", "window"])
 def _forward(
-    queries, keys, values, out, log_sums, tiles, tokens, scale, window,
+    queries, keys, values, sinks, out, log_sums, tiles, tokens, scale, window, SOFTCAP: tl.constexpr,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr, OWN: tl.constexpr, STEP: tl.constexpr,
 ):  # fmt: skip
     start, length, shared_start, shared, first = _read_tile(tiles, tl.program_id(0) // KV_HEADS)
@@ -142,12 +179,14 @@ def _forward(
     own = _row_offsets(rows, start, kv_head, KV_HEADS, GROUP, SIZE)
     q = tl.load(queries + own)
     peak, mass = tl.full((OWN,), -1e30, tl.float32), tl.zeros((OWN,), tl.float32)
+    if sinks is not None:
+        peak, mass = tl.load(sinks + kv_head * GROUP + rows % GROUP).to(tl.float32) * LOG2_E, mass + 1
     total = tl.zeros((OWN, SIZE), tl.float32)
     begin, last, edge = _key_range(first, length, shared, window, GROUP, OWN)
     for position in range(begin, last + 1, STEP):
         positions = position + tl.arange(0, STEP)
         other = _key_offsets(tl.minimum(positions, last), start, shared_start, shared, kv_head, KV_HEADS, SIZE)
-        scores = tl.dot(q, tl.load(keys + other).T)
+        scores, _ = _capped(tl.dot(q, tl.load(keys + other).T), scale, SOFTCAP)
         if position + STEP > edge:
             scores = _masked(scores, (shared + rows // GROUP)[:, None] - positions[None, :], window)
         higher = tl.maximum(peak, tl.max(scores, 1) * (scale * LOG2_E))
@@ -158,11 +197,10 @@ def _forward(
     tl.store(log_sums + (kv_head * tokens + start) * GROUP + rows, peak + tl.log2(mass))
 
 
-@triton.jit(do_not_specialize=["tokens", "window"])
+@triton.jit(do_not_specialize=["tokens"])
 def _mean_slopes(
-    out, out_grads, means, tokens, scale, window,
-    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr, OWN: tl.constexpr,
-):  # fmt: skip
+    out, out_grads, means, tokens, KV_HEADS: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr, OWN: tl.constexpr
+):
     """Each row's mean, under its attention, of the gradient with respect to its weights."""
     rows, kv_head = tl.minimum(tl.program_id(0) * OWN + tl.arange(0, OWN), tokens * GROUP - 1), tl.program_id(1)
     own = _row_offsets(rows, 0, kv_head, KV_HEADS, GROUP, SIZE)
@@ -173,7 +211,7 @@ def _mean_slopes(
 @triton.jit(do_not_specialize=["key_tile_count", "tokens", "window"])
 def _backward(
     queries, keys, values, out_grads, log_sums, means, query_grads, key_grads, value_grads,
-    key_tiles, query_tiles, key_tile_count, tokens, scale, window,
+    key_tiles, query_tiles, key_tile_count, tokens, scale, window, SOFTCAP: tl.constexpr,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr, OWN: tl.constexpr, STEP: tl.constexpr,
 ):  # fmt: skip
     """One launch, so that the many short tiles of queries fill the gaps between the few long ones of keys."""
@@ -181,15 +219,17 @@ def _backward(
     inputs = queries, keys, values, out_grads, log_sums + kv_head * tokens * GROUP, means + kv_head * tokens * GROUP
     if index < key_tile_count:
         tile = _read_tile(key_tiles, index)
-        _key_gradients(inputs, key_grads, value_grads, tile, kv_head, scale, window, KV_HEADS, GROUP, SIZE, OWN, STEP)
+        _key_gradients(
+            inputs, key_grads, value_grads, tile, kv_head, scale, window, SOFTCAP, KV_HEADS, GROUP, SIZE, OWN, STEP
+        )
     else:
         tile = _read_tile(query_tiles, index - key_tile_count)
-        _query_gradients(inputs, query_grads, tile, kv_head, scale, window, KV_HEADS, GROUP, SIZE, OWN, STEP)
+        _query_gradients(inputs, query_grads, tile, kv_head, scale, window, SOFTCAP, KV_HEADS, GROUP, SIZE, OWN, STEP)
 
 
 @triton.jit
 def _key_gradients(
-    inputs, key_grads, value_grads, tile, kv_head, scale, window,
+    inputs, key_grads, value_grads, tile, kv_head, scale, window, SOFTCAP: tl.constexpr,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr, OWN: tl.constexpr, STEP: tl.constexpr,
 ):  # fmt: skip
     queries, keys, values, out_grads, log_sums, means = inputs
@@ -207,13 +247,13 @@ def _key_gradients(
         q, out_grad = tl.load(queries + other), tl.load(out_grads + other)
         log_sum = tl.load(log_sums + start * GROUP + rows, rows < end, float("inf"))
         mean = tl.load(means + start * GROUP + rows, rows < end, 0.0)
-        scores = tl.dot(k, q.T)
+        scores, cap_slopes = _capped(tl.dot(k, q.T), scale, SOFTCAP)
         if row < edge:
             reach = None if window is None else window * GROUP
             scores = _masked(scores, rows[None, :] - ((positions - shared) * GROUP)[:, None], reach)
         weights = tl.exp2(scores * (scale * LOG2_E) - log_sum[None, :])
         v_total = tl.dot(weights.to(q.dtype), out_grad, v_total)
-        slopes = weights * (tl.dot(v, out_grad.T) - mean[None, :])
+        slopes = weights * (tl.dot(v, out_grad.T) - mean[None, :]) * cap_slopes
         k_total = tl.dot(slopes.to(q.dtype), q, k_total)
     tl.atomic_add(key_grads + own, k_total * scale, (positions <= last)[:, None], sem="relaxed")
     tl.atomic_add(value_grads + own, v_total, (positions <= last)[:, None], sem="relaxed")
@@ -221,7 +261,7 @@ def _key_gradients(
 
 @triton.jit
 def _query_gradients(
-    inputs, query_grads, tile, kv_head, scale, window,
+    inputs, query_grads, tile, kv_head, scale, window, SOFTCAP: tl.constexpr,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr, OWN: tl.constexpr, STEP: tl.constexpr,
 ):  # fmt: skip
     queries, keys, values, out_grads, log_sums, means = inputs
@@ -236,10 +276,10 @@ def _query_gradients(
         positions = position + tl.arange(0, STEP)
         other = _key_offsets(tl.minimum(positions, last), start, shared_start, shared, kv_head, KV_HEADS, SIZE)
         k, v = tl.load(keys + other), tl.load(values + other)
-        scores = tl.dot(q, k.T)
+        scores, cap_slopes = _capped(tl.dot(q, k.T), scale, SOFTCAP)
         if position + STEP > edge:
             scores = _masked(scores, (shared + rows // GROUP)[:, None] - positions[None, :], window)
         weights = tl.exp2(scores * (scale * LOG2_E) - log_sum[:, None])
-        slopes = weights * (tl.dot(out_grad, v.T) - mean[:, None])
+        slopes = weights * (tl.dot(out_grad, v.T) - mean[:, None]) * cap_slopes
         total = tl.dot(slopes.to(q.dtype), k, total)
     tl.store(query_grads + own, total * scale)

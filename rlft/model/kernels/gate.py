@@ -4,6 +4,7 @@
 # mypy: allow-untyped-defs, allow-incomplete-defs
 
 import math
+from typing import Any
 
 import torch
 import triton
@@ -28,6 +29,31 @@ def backward(gate: Tensor, up: Tensor, gradient: Tensor, activation: str) -> tup
     return gate, up, gradient
 
 
+def gated(gate: Tensor, up: Tensor, activation: str) -> Tensor:
+    """For a result that only a linear layer reads, because the backward pass overwrites its gradient."""
+    return _Gated.apply(gate.contiguous(), up.contiguous(), activation)
+
+
+class _Gated(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, gate: Tensor, up: Tensor, activation: str) -> Tensor:
+        ctx.activation = activation
+        ctx.save_for_backward(gate, up)
+        return forward(gate, up, activation)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        gate, up = (each.detach() for each in ctx.saved_tensors)
+        return *backward(gate, up, gradient.contiguous(), ctx.activation)[:2], None
+
+
+@triton.jit
+def activate(x, LINEAR: tl.constexpr, CUBIC: tl.constexpr):
+    """The activation and its slope."""
+    share = tl.sigmoid(x * (LINEAR + CUBIC * x * x))
+    return x * share, share + x * share * (1 - share) * (LINEAR + 3 * CUBIC * x * x)
+
+
 @triton.jit
 def _gate(
     gates, ups, outs, count, LINEAR: tl.constexpr, CUBIC: tl.constexpr, BLOCK: tl.constexpr, BACKWARD: tl.constexpr
@@ -35,10 +61,9 @@ def _gate(
     offsets = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     inside = offsets < count
     x, up = tl.load(gates + offsets, inside, 0.0).to(tl.float32), tl.load(ups + offsets, inside, 0.0).to(tl.float32)
-    share = tl.sigmoid(x * (LINEAR + CUBIC * x * x))
+    active, slope = activate(x, LINEAR, CUBIC)
     if BACKWARD:
         gradient = tl.load(outs + offsets, inside, 0.0).to(tl.float32)
-        slope = share + x * share * (1 - share) * (LINEAR + 3 * CUBIC * x * x)
         tl.store(gates + offsets, gradient * up * slope, inside)
-        tl.store(ups + offsets, gradient * x * share, inside)
-    tl.store(outs + offsets, x * share * up, inside)
+        tl.store(ups + offsets, gradient * active, inside)
+    tl.store(outs + offsets, active * up, inside)

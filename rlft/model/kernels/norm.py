@@ -17,18 +17,18 @@ TILE, VALUES_PER_WARP, WARPS_PER_PROCESSOR = 2048, 512, 16
 
 
 def add_and_norm(
-    hidden: Tensor, update: Tensor | None, weight: Tensor, epsilon: float, offset: float, sum_of: SumOf
+    hidden: Tensor, update: Tensor | None, weight: Tensor | None, epsilon: float, offset: float, sum_of: SumOf
 ) -> tuple[Tensor, Tensor]:
-    """`hidden + update`, and its norm with the gain `weight + offset`. One kernel joins the gradients of both."""
+    """`hidden + update`, and its norm with the gain `weight + offset`, or 1. One kernel joins their gradients."""
     return _AddAndNorm.apply(hidden.contiguous(), update, weight, epsilon, offset, sum_of)
 
 
 class _AddAndNorm(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, update: Tensor | None, weight: Tensor, epsilon: float, offset: float, sum_of: SumOf
+        ctx: Any, hidden: Tensor, update: Any, weight: Any, epsilon: float, offset: float, sum_of: SumOf
     ) -> tuple[Tensor, Tensor]:
-        (width,) = weight.shape
+        width = hidden.shape[-1]
         count, block = hidden.numel() // width, 1 << (width - 1).bit_length()
         rows = max(TILE // block, 1)
         ctx.tiles, ctx.warps = -(-count // rows), min(rows * block // VALUES_PER_WARP, WARPS_PER_PROCESSOR)
@@ -70,8 +70,11 @@ def _inverse_rms(values, epsilon, WIDTH: tl.constexpr):
 
 @triton.jit
 def _gain(weight, offset, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
-    columns = tl.arange(0, BLOCK)[None, :]
-    return tl.load(weight + columns, columns < WIDTH, 0.0).to(tl.float32) + offset
+    if weight is None:
+        return 1.0
+    else:
+        columns = tl.arange(0, BLOCK)[None, :]
+        return tl.load(weight + columns, columns < WIDTH, 0.0).to(tl.float32) + offset
 
 
 @triton.jit(do_not_specialize=["count"])
