@@ -16,6 +16,7 @@ from benchmarks.output import conclude, make_parser
 from benchmarks.trainers import Case, isolated, model_folder, time_rlft
 from rlft.arguments.distributed import DistributedArguments
 from rlft.arguments.model import TunerArguments
+from rlft.model.families import Family
 from rlft.model.lora import make_trainable
 from rlft.model.memory import GIB, LOSS_WORKSPACE, ActivationCost, optimizer_bytes
 from rlft.model.sharding import gathered_bytes
@@ -45,7 +46,7 @@ def computed(shape: dict, tuner: str) -> dict[str, float]:
         weights = 2 * model.num_parameters() * (2 if tuner == "full" else 1)
         model = make_trainable(model, TunerArguments(tuner_type=tuner), seed=0)
     state = weights + optimizer_bytes(sum(p.numel() for p in model.parameters() if p.requires_grad), torch.bfloat16)
-    work = PASS_TOKENS * ActivationCost.of(config, torch.bfloat16, fused=True).checkpointed + LOSS_WORKSPACE
+    work = PASS_TOKENS * ActivationCost.of(Family(config), torch.bfloat16, fused=True).checkpointed + LOSS_WORKSPACE
     sizes = {}
     for name, (options, ranks) in LAYOUTS.items():
         layout = options.layout(ranks, lora=tuner == "lora")

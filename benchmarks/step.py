@@ -25,6 +25,9 @@ CASES = {
     "groups-of-2": Case(prompts=64, group=2, steps=3),
     "groups-of-64": Case(prompts=2, group=64, steps=3),
     "24gib-lora": Case(lora=True, memory_gib=24, trl_batch=4, steps=3),
+    "qwen3.5": Case("qwen3.5-2b", prompts=4, trl_batch=4, steps=3),
+    "gemma3": Case("gemma3-1b", prompts=8, steps=3),
+    "gpt-oss": Case("gpt-oss", lora=True, prompts=8, trl_batch=8, steps=3),
     "tiny": Case("tiny", "tiny", prompts=5, flat_share=0.4, trl_batch=8),  # a smoke run for a CPU
 }
 
@@ -62,7 +65,11 @@ def main() -> None:
             if case.shape not in folders:
                 folders[case.shape] = stack.enter_context(model_folder(case.shape))
             ours, theirs = (isolated(time, case, folders[case.shape], False) for time in (time_rlft, time_trl))
-            share = matrix_flops(case) / ours["seconds"] / peak if peak and case.shape != "moe" else float("nan")
+            share = (
+                matrix_flops(case) / ours["seconds"] / peak
+                if peak and case.shape not in ("moe", "gpt-oss")
+                else float("nan")
+            )
             remark = f"{share:.0%} of the matrix peak"
             results[name] = compare(args, name, ours, theirs, TARGETS.get(name), remark) | {"peak_share": share}
     conclude(args, matrix_peak=peak, results=results)

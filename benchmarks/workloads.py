@@ -25,7 +25,7 @@ SHAPES = {
     "tiny": make_shape("qwen2", 64, 128, 2, 2, 1, vocab_size=512, tie_word_embeddings=True),  # for a smoke run on a CPU
     "0.5b": make_shape("qwen2", 896, 4864, 24, 14, 2, tie_word_embeddings=True),  # Qwen2.5-0.5B
     "1.5b": make_shape("qwen2", 1536, 8960, 28, 12, 2, tie_word_embeddings=True),  # Qwen2.5-1.5B
-    "8b": make_shape("qwen3", 4096, 12288, 36, 32, 8, head_dim=128),  # Qwen3-8B
+    "8b": make_shape("qwen3", 4096, 12288, 36, 32, 8, head_dim=128, max_position_embeddings=2**17),  # Qwen3-8B
     # Qwen3-30B-A3B, cut to 6 of its 48 layers
     "moe": make_shape("qwen3_moe", 2048, 6144, 6, 32, 4, head_dim=128, num_experts=128, moe_intermediate_size=768),
     "4b": make_shape("qwen3", 2560, 9728, 36, 32, 8, head_dim=128, tie_word_embeddings=True),  # Qwen3-4B
@@ -54,6 +54,8 @@ WORKLOADS = {
     "context": Workload(1024, 3072, 200, 512),
     "reasoning": Workload(64, 256, 1600, 4096),
     "long": Workload(64, 256, 3200, 8192),
+    "32k": Workload(256, 256, 10**6, 2**15 - 256),
+    "128k": Workload(2**17 - 256, 2**17 - 256, 10**6, 256),
 }
 
 

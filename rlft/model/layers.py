@@ -1,13 +1,7 @@
-"""Find a model's layers, and recompute them in the backward pass."""
-
-from collections.abc import Iterator
-from functools import partial
+"""Find a model's layers, and where its RoPE changes."""
 
 from torch import nn
-from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedConfig, PreTrainedModel
-
-from rlft.model.overrides import Override
 
 
 def decoder_layers(model: PreTrainedModel) -> list[nn.Module]:
@@ -19,9 +13,3 @@ def rope_switch(config: PreTrainedConfig) -> int | None:
     rope = getattr(config.get_text_config(), "rope_parameters", None) or {}
     differs = any(rope.get(f"short_{name}") != rope.get(f"long_{name}") for name in ("factor", "mscale"))
     return rope["original_max_position_embeddings"] if rope.get("rope_type") == "longrope" and differs else None
-
-
-def checkpointed_layers(model: PreTrainedModel) -> Iterator[Override]:
-    """transformers' own switch works only in train mode, which would turn dropout on."""
-    for layer in decoder_layers(model):
-        yield layer, "forward", partial(checkpoint, layer.forward, use_reentrant=False, preserve_rng_state=False)

@@ -6,6 +6,8 @@ import psutil
 import torch
 from transformers import PreTrainedConfig
 
+from rlft.model.families import Family
+
 GIB = 2**30
 LOSS_WORKSPACE = 3 * GIB // 2
 
@@ -16,19 +18,21 @@ class ActivationCost:
 
     plain: int
     checkpointed: int
+    offloaded: int
 
     @classmethod
-    def of(cls, config: PreTrainedConfig, dtype: torch.dtype, fused: bool, lean_mlp: bool = False) -> "ActivationCost":
-        config = config.get_text_config()
+    def of(cls, family: Family, dtype: torch.dtype, fused: bool, lean_mlp: bool = False) -> "ActivationCost":
+        config = family.config
         hidden, layers = config.hidden_size, config.num_hidden_layers
         inner = getattr(config, "intermediate_size", None) or 4 * hidden
         if experts := getattr(config, "num_experts_per_tok", None):
             inner = experts * (getattr(config, "moe_intermediate_size", inner) + hidden)
         inner = max(inner) if isinstance(inner, list) else inner
         kept = 2 if lean_mlp and not experts else 3
-        layer = (8 * hidden + kept * inner if fused else 14 * hidden + 4 * inner) * dtype.itemsize
+        rest = (8 if fused else 14) * hidden + family.extra_activations
+        layer = (rest + (kept if fused else 4) * inner) * dtype.itemsize
         # The backward pass of one layer holds about as much again as its forward kept.
-        return cls(plain=(layers + 1) * layer, checkpointed=layers * hidden * dtype.itemsize + 2 * layer)
+        return cls((layers + 1) * layer, layers * hidden * dtype.itemsize + 2 * layer, 2 * rest * dtype.itemsize)
 
 
 def cache_values(config: PreTrainedConfig, sharing: int = 1) -> int:

@@ -1,7 +1,7 @@
 """A language model as the trainer sees it: samples in, log-probs or gradients out."""
 
 import logging
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
@@ -17,10 +17,11 @@ from rlft.data.sample import Prefix, Sample
 from rlft.errors import UserError
 from rlft.loss import Head, LossOutput, score_tokens
 from rlft.model.attention import PACKED_ATTENTION, SDPA_KERNELS
+from rlft.model.checkpointing import TILE_TOKENS, Checkpointing, checkpointed_layers, tiled_mlps
 from rlft.model.delta_net import packed_delta_net
 from rlft.model.families import DeltaNet, family_of
 from rlft.model.head import find_output_layer
-from rlft.model.layers import checkpointed_layers, rope_switch
+from rlft.model.layers import rope_switch
 from rlft.model.linear import Maker, product_maker, project
 from rlft.model.longrope import LongRope
 from rlft.model.lora import TRAINED, causal_lm, lora_layers
@@ -87,7 +88,7 @@ class Policy:
             fused_layers = FusedLayers(self.lm, self.family, makers, self._sum_of)
             self._fast.extend(fused_layers.overrides(packed, self.device))
             lean = fused_layers.has_lean_mlps
-        self.cost = ActivationCost.of(self.lm.config, self.dtype, fused, lean)
+        self.cost = ActivationCost.of(self.family, self.dtype, fused, lean)
 
     def _packed_mixers(self) -> Iterator[Override]:
         yield self.family.config, "_attn_implementation_internal", PACKED_ATTENTION
@@ -101,7 +102,7 @@ class Policy:
 
     def read(self, samples: Sequence[Sample], reader: Reader[T]) -> T:
         """What `reader` makes of the unmasked completion tokens, without gradients."""
-        with torch.no_grad(), self._overriding():
+        with torch.no_grad(), self._overriding(tiled_mlps(self.lm) if max(map(len, samples)) > TILE_TOKENS else ()):
             return self._forward(samples, reader)
 
     def score(self, samples: Sequence[Sample], temperature: float) -> tuple[Tensor, Tensor]:
@@ -113,7 +114,7 @@ class Policy:
         samples: Sequence[Sample],
         loss: Reader[LossOutput],
         loss_scale: float = 1.0,
-        checkpointing: bool = False,
+        checkpointing: Checkpointing = Checkpointing.OFF,
         sums: Mapping[Tensor, Tensor] | None = None,
     ) -> LossOutput:
         """Add the gradient of `loss_scale * loss` to each weight's `.grad`, or where that is faster, to `sums`."""
@@ -124,7 +125,7 @@ class Policy:
             return (outputs[0].loss,)
 
         # Recomputed layers run during the backward pass.
-        with self._overriding(checkpointing), overridden([(self, "_sums", sums or {})]):
+        with self._overriding(checkpointed_layers(self.lm, checkpointing)), overridden([(self, "_sums", sums or {})]):
             (self._forward(samples, read)[0] * loss_scale).backward()
         # Even a spent graph holds memory, such as a half-precision copy of the adapter.
         return outputs[0]._replace(loss=outputs[0].loss.detach())
@@ -133,9 +134,9 @@ class Policy:
         return self._sums.get(weight)
 
     @contextmanager
-    def _overriding(self, checkpointing: bool = False) -> Iterator[None]:
-        recomputed = checkpointed_layers(self.lm) if checkpointing else ()  # lazy, so it wraps the fast layers
-        with overridden(chain(self._adapters, self._fast, recomputed)), sdpa_kernel(SDPA_KERNELS):
+    def _overriding(self, wrappers: Iterable[Override]) -> Iterator[None]:
+        """`wrappers` is lazy, so that it wraps the fast layers."""
+        with overridden(chain(self._adapters, self._fast, wrappers)), sdpa_kernel(SDPA_KERNELS):
             yield
 
     def _lay_out(self, samples: Sequence[Sample]) -> ModelInputs:

@@ -17,6 +17,7 @@ from rlft.data import Prompt
 from rlft.data.episode import Episode
 from rlft.data.sample import Sample
 from rlft.errors import UserError
+from rlft.model.families import family_of
 from rlft.model.loading import choose_dtype, load_config
 from rlft.model.lora import make_trainable
 from rlft.model.memory import GIB, LOSS_WORKSPACE, ActivationCost, cache_values, free_bytes, optimizer_bytes
@@ -198,7 +199,7 @@ def _memory(job: Prepared, model: PreTrainedModel, lengths: list[int]) -> Iterat
     args, config = job.args, job.config.get_text_config()
     dtype = choose_dtype(args.model, job.config, job.device)
     with torch.device("meta"):
-        total = model.num_parameters()
+        total, family = model.num_parameters(), family_of(model)
         embeddings = {
             p for layer in (model.get_input_embeddings(), model.get_output_embeddings()) for p in layer.parameters()
         }
@@ -208,7 +209,8 @@ def _memory(job: Prepared, model: PreTrainedModel, lengths: list[int]) -> Iterat
     weights = (total - quantised) * dtype.itemsize + quantised * args.model.quant_bits / 8
     is_full = args.tuner.tuner_type == "full"
     longest = (job.max_prompt_length if args.turns.enabled else max(lengths)) + args.sampling.max_completion_length
-    cost = ActivationCost.of(job.config, dtype, fused=job.device.type == "cuda")
+    cost = ActivationCost.of(family, dtype, fused=job.device.type == "cuda")
+    least = cost.offloaded if job.device.type == "cuda" else cost.checkpointed
     state = {
         f"{total:,} weights in {str(dtype).removeprefix('torch.')}": weights,
         f"gradients and optimizer for {trained:,} of them": optimizer_bytes(trained, dtype),
@@ -222,7 +224,7 @@ def _memory(job: Prepared, model: PreTrainedModel, lengths: list[int]) -> Iterat
         yield f"{sum(state.values()) / GIB:7.2f} GiB  of host memory for each rank: its slices of weights and optimizer"
     parts = ({} if layout.offload else state) | {
         "the layers that FSDP2 has gathered": gathered_bytes(model, layout),
-        f"activations of one row of {longest:,} tokens, recomputed": longest * cost.checkpointed,
+        f"activations of one row of {longest:,} tokens, recomputed": longest * least,
         "the loss's workspace": min(LOSS_WORKSPACE, longest * config.vocab_size * 8),
         "vLLM's copy of the weights": weights if args.engine.mode == "colocate" else 0,
     }

@@ -63,7 +63,7 @@ def test_fsdp_starts_from_earlier_adapters(model_dir, tmp_path, tuner):
     assert_layouts_agree(model_dir, tmp_path, [FSDP], tuner_type=tuner, adapters=[own], ref_adapters=[other])
 
 
-@pytest.mark.parametrize("family", ["qwen3_moe", "lfm2"])
+@pytest.mark.parametrize("family", ["qwen3_moe", "lfm2", "qwen3_5", "gemma4"])
 def test_fsdp_trains_and_saves_experts_and_hybrids(tmp_path, family):
     assert_layouts_agree(save_model(tmp_path / "model", family), tmp_path, [FSDP], max_steps=1)
     _, report = AutoModelForCausalLM.from_pretrained(tmp_path / "1" / "run" / "last", output_loading_info=True)

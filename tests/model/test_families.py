@@ -39,6 +39,8 @@ def make(name, **config):
             tensor += 4 * torch.randn_like(tensor)
         elif key.endswith("A_log"):  # or a state would last for one token
             tensor -= 4
+        elif key.endswith("k_norm.weight") and "gemma4" in name:  # which has no other scale on its scores
+            tensor *= len(tensor) ** -0.5
     return model
 
 

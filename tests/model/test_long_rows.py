@@ -1,9 +1,12 @@
 """Memory grows with a row's length, and not with its square."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.nn.functional import scaled_dot_product_attention
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
@@ -12,12 +15,21 @@ from rlft.arguments.optimization import PerformanceArguments
 from rlft.engines.embedded import forward
 from rlft.engines.embedded.stock import CachedDecoder
 from rlft.engines.engine import Sampling
-from rlft.model import attention
+from rlft.model import attention, checkpointing
+from rlft.model.checkpointing import Checkpointing
 from rlft.model.packing import pack
 from rlft.model.policy import Policy
 from tests.embedded.helpers import decode, gaps, make_requests
 from tests.model.test_attention import groups
-from tests.model.test_policy import DEVICE, make_rows, probe_loss
+from tests.model.test_families import make
+from tests.model.test_policy import (
+    DEVICE,
+    assert_fused_matches_plain,
+    assert_matches_plain,
+    make_rows,
+    probe_loss,
+    with_adapter,
+)
 from tests.tiny import FAMILIES, make_model
 
 CPU = torch.device("cpu")
@@ -49,7 +61,7 @@ def growth(work):
 @pytest.mark.parametrize("family", ["llama", "gemma3_text", "gemma2"])
 @pytest.mark.parametrize("long_part", ["prompt", "completion"])
 def test_an_update_takes_memory_in_proportion(family, long_part):
-    policy = Policy(make_model(family, num_attention_heads=2), CPU, PerformanceArguments())
+    policy = Policy(make(family, num_attention_heads=2), CPU, PerformanceArguments())
     shape = {"prompt": lambda length: (length, (4, 4)), "completion": lambda length: (9, (length,))}[long_part]
     assert growth(lambda length: policy.learn(make_rows([shape(length)]), probe_loss)) < 4.5
 
@@ -88,3 +100,47 @@ def test_attention_in_blocks_is_that_of_one_whole_mask(shapes, window, block):
     upstream = torch.randn_like(actual)
     results = [(output, *torch.autograd.grad(output, inputs, upstream)) for output in (actual, expected)]
     torch.testing.assert_close(*results, atol=1e-4, rtol=0)
+
+
+@pytest.fixture
+def small_tiles(monkeypatch):
+    for module in "checkpointing", "policy":
+        monkeypatch.setattr(f"rlft.model.{module}.TILE_TOKENS", 7)
+    monkeypatch.setattr(checkpointing, "BLOCK_BYTES", 1024)
+
+
+@pytest.mark.parametrize("family", ["qwen3_5_moe", "multimodal gemma4", "gpt_oss", "phi3", "lfm2"])
+def test_offloading_and_tiling_keep_the_scores_and_the_gradient(small_tiles, family):
+    policy = Policy(make(family), DEVICE, PerformanceArguments())
+    assert_matches_plain(policy, 1e-4, checkpointing=Checkpointing.OFFLOADED)
+
+
+@pytest.mark.parametrize(("family", "lora"), [("qwen2", True), ("glm4_moe", False)])
+def test_fused_layers_keep_them_too(small_tiles, family, lora):
+    model = with_adapter(make(family)) if lora else make(family)
+    assert_fused_matches_plain(model, checkpointing=Checkpointing.OFFLOADED, summing=True)
+
+
+@pytest.mark.parametrize("mode", [Checkpointing.ON, Checkpointing.OFFLOADED])
+def test_offloading_frees_each_layers_input_and_tiling_makes_no_wide_tensor(monkeypatch, mode):
+    monkeypatch.setattr(checkpointing, "TILE_TOKENS", 128)
+    policy = Policy(make_model(intermediate_size=1024, num_hidden_layers=3).to(DEVICE), DEVICE, PerformanceArguments())
+    inputs, freed = [], []
+    for layer in policy.lm.model.layers:
+        layer.register_forward_pre_hook(lambda _, given: inputs.append(StorageWeakRef(given[0].untyped_storage())))
+
+    def loss(*given):
+        freed.extend(each.expired() for each in inputs)
+        return probe_loss(*given)
+
+    with Largest() as largest:
+        policy.learn(make_rows([(1024, (1,))]), loss, checkpointing=mode)
+    assert freed == [mode == Checkpointing.OFFLOADED] * 3
+    assert (largest.size < 1024 * 1024 * 4) == (mode == Checkpointing.OFFLOADED)
+
+
+def test_a_full_host_counts_as_running_out_of_memory(monkeypatch):
+    policy = Policy(make_model().to(DEVICE), DEVICE, PerformanceArguments())
+    monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(available=2**30))
+    with pytest.raises(torch.OutOfMemoryError, match="host"):
+        policy.learn(make_rows(), probe_loss, checkpointing=Checkpointing.OFFLOADED)

@@ -6,8 +6,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rlft.backends.splitting import micro_batches, rank_shares, tokens_in
+from rlft.backends.transformers.micro_batches import MOST_ACTIVATION_BYTES, MicroBatcher
 from rlft.data.sample import Prefix, Sample
 from rlft.errors import RunError
+from rlft.model.checkpointing import Checkpointing
+from rlft.model.loading import find_device
 from tests.tiny import save_model
 from tests.trainer.runs import gradients, options, relative_error, take, train, trainer_for
 
@@ -75,6 +78,41 @@ def test_running_out_of_memory_gives_the_same_update(model_dir, tmp_path):
     with trainer_for(options(model_dir, tmp_path / "b")) as trainer:
         limit_memory(trainer, 45)
         assert relative_error(train(trainer)[0], expected[0]) < 1e-5
+
+
+def record_micro_batches(trainer):
+    policy, seen = trainer.backend.policies["policy"], []
+    learn = policy.learn
+
+    def recorded(samples, *arguments, checkpointing, **settings):
+        seen.append((len(samples), checkpointing))
+        return learn(samples, *arguments, checkpointing=checkpointing, **settings)
+
+    policy.learn = recorded
+    return seen
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("family", "fsdp"), [("qwen2", False), ("gemma4", True), ("qwen3_5_moe", True)])
+def test_activations_go_to_the_host_when_nothing_else_fits(tmp_path, monkeypatch, family, fsdp):
+    model = save_model(tmp_path / "model", family)
+    expected = gradients(options(model, tmp_path / "a"))
+    monkeypatch.setattr(MicroBatcher, "allowance", 0)
+    monkeypatch.setattr("rlft.model.checkpointing.TILE_TOKENS", 16)
+    with trainer_for(options(model, tmp_path / "b", fsdp_offload=fsdp, fsdp=fsdp)) as trainer:
+        seen = record_micro_batches(trainer)
+        assert relative_error(train(trainer)[0], expected[0]) < 1e-4
+    assert set(seen) == {(1, Checkpointing.OFFLOADED)}
+
+
+def test_a_long_prompt_stays_shared_while_memory_allows(model_dir, tmp_path, monkeypatch):
+    """Every prompt is longer here than a micro-batch needs to be."""
+    monkeypatch.setitem(MOST_ACTIVATION_BYTES, find_device().type, 0)
+    monkeypatch.setattr("rlft.backends.transformers.micro_batches.FEWEST_EFFICIENT_TOKENS", 1)
+    with trainer_for(options(model_dir, tmp_path)) as trainer:
+        seen = record_micro_batches(trainer)
+        train(trainer)
+    assert seen and all(samples % 4 == 0 for samples, _ in seen)
 
 
 def test_a_row_that_never_fits_ends_the_run_with_advice(model_dir, tmp_path):

@@ -25,6 +25,7 @@ from rlft.data.sample import Sample
 from rlft.engines.engine import Weights
 from rlft.errors import UserError
 from rlft.loss import LossOutput, States
+from rlft.model.checkpointing import Checkpointing
 from rlft.model.loading import load_model
 from rlft.model.lora import TRAINED, make_trainable
 from rlft.model.policy import Policy, Reader
@@ -66,7 +67,7 @@ class TransformersBackend:
         samples = [sample.for_teacher() for sample in samples] if role == "teacher" else samples
         share, spare = self._share(samples, policy)
 
-        def work(batches: list[list[Sample]], idle: int, _: bool) -> Results:
+        def work(batches: list[list[Sample]], idle: int, _: Checkpointing) -> Results:
             results = [(each, policy.read(each, self._reader(each, loss))) for each in batches + [spare] * idle]
             return results[: len(batches)]
 
@@ -76,7 +77,7 @@ class TransformersBackend:
         policy, optimizer = self.policies["policy"], self.optimizer
         share, spare = self._share(samples, policy)
 
-        def work(batches: list[list[Sample]], idle: int, checkpointing: bool) -> Results:
+        def work(batches: list[list[Sample]], idle: int, checkpointing: Checkpointing) -> Results:
             optimizer.zero_grad()
             learn = partial(policy.learn, checkpointing=checkpointing, sums=optimizer.sums)
             results = [(b, learn(b, self._reader(b, loss), loss_scale=optimizer.loss_scale)) for b in batches]

@@ -13,6 +13,7 @@ from rlft.backends.splitting import micro_batches, tokens_in
 from rlft.backends.transformers.optimizer import Optimizer
 from rlft.data.sample import Sample
 from rlft.errors import CollectiveError, RunError
+from rlft.model.checkpointing import Checkpointing
 from rlft.model.longrope import crosses
 from rlft.model.memory import GIB, LOSS_WORKSPACE, free_bytes
 from rlft.model.policy import Policy
@@ -20,8 +21,8 @@ from rlft.model.sharding import gathered_bytes, reshard
 
 logger = logging.getLogger(__name__)
 T = TypeVar("T")
-# Takes the micro-batches, how many more must be run for nothing, and whether to recompute activations.
-Work = Callable[[list[list[Sample]], int, bool], T]
+# Takes the micro-batches, how many more must be run for nothing, and how to keep activations.
+Work = Callable[[list[list[Sample]], int, Checkpointing], T]
 
 MOST_ACTIVATION_BYTES = {"cuda": 30 * GIB, "cpu": GIB}  # larger micro-batches are no faster
 FEWEST_EFFICIENT_TOKENS = 1024  # below this, recomputing activations costs less than small micro-batches do
@@ -35,8 +36,10 @@ class MicroBatcher:
     ) -> None:
         self.policy, self.performance, self.optimizer, self.mesh = policy, performance, optimizer, optimizer.mesh
         self.teacher, self.readers, self.cost = teacher, [policy, *filter(None, [teacher])], policy.cost
-        ample = max(MOST_ACTIVATION_BYTES[self.mesh.device.type] // self.cost.plain, 4 * FEWEST_EFFICIENT_TOKENS)
-        self.max_tokens = performance.max_tokens_per_pass or ample
+        self.ample = max(MOST_ACTIVATION_BYTES[self.mesh.device.type] // self.cost.plain, 4 * FEWEST_EFFICIENT_TOKENS)
+        saving = [Checkpointing.ON, *[Checkpointing.OFFLOADED] * (self.mesh.device.type == "cuda")]
+        choices = {None: [Checkpointing.OFF, *saving], True: saving, False: [Checkpointing.OFF]}
+        self.choices = choices[performance.gradient_checkpointing]  # the fastest first
         gathered = sum(gathered_bytes(model, self.mesh.layout) for model in {each.model for each in self.readers})
         self.reserved_bytes = len(self.readers) * LOSS_WORKSPACE + gathered
 
@@ -44,7 +47,7 @@ class MicroBatcher:
         """Call `work` on this rank's `samples`. Under FSDP2 each rank idles until the busiest is done."""
         if not self.mesh.layout.sharded:
             return self.mesh.together(partial(self._alone, samples, work, training), alone=True)
-        checkpointing = training and any(self.mesh.gather([self._needs_checkpointing(samples)]))
+        checkpointing = Checkpointing(max(self.mesh.gather([int(self._checkpointing(samples, training))])))
         batches = self._split(samples, self._bytes_per_token(training, checkpointing))
         try:
             result = work(batches, max(self.mesh.gather([len(batches)])) - len(batches), checkpointing)
@@ -61,15 +64,15 @@ class MicroBatcher:
     def _alone(self, samples: list[Sample], work: Work[T], training: bool) -> T:
         """Starts over if memory runs out."""
         while True:
-            checkpointing = training and self._needs_checkpointing(samples)
+            checkpointing = self._checkpointing(samples, training)
             per_token = self._bytes_per_token(training, checkpointing)
             batches = self._split(samples, per_token)
             try:
                 return work(batches, 0, checkpointing)
             except torch.OutOfMemoryError as error:
                 largest = max(batches, key=self._tokens, default=[])
-                can_recompute = training and not checkpointing and self.performance.gradient_checkpointing is None
-                if not largest or (max(map(len, batches)) == 1 and not can_recompute):
+                can_save = training and checkpointing != self.choices[-1]
+                if not largest or (max(map(len, batches)) == 1 and not can_save):
                     raise RunError(
                         "Out of memory with one completion in a micro-batch. Lower --max_completion_length or "
                         "--max_length, train with LoRA, or spread the model over more GPUs."
@@ -87,14 +90,17 @@ class MicroBatcher:
             free -= self.optimizer.unallocated_bytes + self.reserved_bytes
         return max(0, int(0.85 * (min(self.mesh.gather([free])) if self.mesh.layout.sharded else free)))
 
-    def _needs_checkpointing(self, samples: list[Sample]) -> bool:
-        if self.performance.gradient_checkpointing is not None:
-            return self.performance.gradient_checkpointing
+    def _checkpointing(self, samples: list[Sample], training: bool) -> Checkpointing:
+        if not training:
+            return Checkpointing.OFF
         efficient = min(FEWEST_EFFICIENT_TOKENS, self._tokens(samples)) if self.mesh.device.type == "cuda" else 0
-        return max([efficient, *map(len, samples)]) * self.cost.plain > self.allowance
+        tokens = max([efficient, *map(len, samples)])
+        fitting = (each for each in self.choices if tokens * self._bytes_per_token(True, each) <= self.allowance)
+        return next(fitting, self.choices[-1])
 
-    def _bytes_per_token(self, training: bool, checkpointing: bool) -> int:
-        return self.cost.plain if training and not checkpointing else self.cost.checkpointed
+    def _bytes_per_token(self, training: bool, checkpointing: Checkpointing) -> int:
+        cost = self.cost
+        return (cost.plain, cost.checkpointed, cost.offloaded)[checkpointing] if training else cost.checkpointed
 
     def _tokens(self, samples: list[Sample]) -> int:
         return tokens_in(samples, self.policy.packed)
@@ -104,5 +110,8 @@ class MicroBatcher:
         own = {max(each, each.for_teacher(), key=len) if self.teacher else each: each for each in samples}
         if any(crosses(view, self.policy.rope_switch) for view in own):  # such a sample is read twice
             bytes_per_token *= 2
-        limits = min(self.max_tokens, self.allowance // bytes_per_token), self.performance.mini_batch_size
+        # Each micro-batch computes its prompts anew, so long ones gain from larger micro-batches.
+        shared = max((view.prefix.length for view in own if self.policy.packed), default=0)
+        most = self.performance.max_tokens_per_pass or max(self.ample, 4 * shared)
+        limits = min(most, self.allowance // bytes_per_token), self.performance.mini_batch_size
         return [[own[view] for view in batch] for batch in micro_batches(list(own), self.policy.packed, *limits)]

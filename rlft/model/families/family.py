@@ -28,6 +28,11 @@ class Family:
     def activation(self) -> str:
         return self.config.hidden_act
 
+    @property
+    def extra_activations(self) -> int:
+        """About how many more values a layer keeps for each token's backward pass than one of Llama's does."""
+        return 0
+
     def norm_constants(self, norm: Any) -> tuple[float, float]:
         """An RMS norm's epsilon, and what it adds to its weight. A norm without a weight has a gain of 1."""
         return norm.variance_epsilon, 0.0

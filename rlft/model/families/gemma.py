@@ -20,6 +20,10 @@ class Gemma(Llama):
     def activation(self) -> str:
         return self.config.hidden_activation
 
+    @property
+    def extra_activations(self) -> int:
+        return 2 * self.config.hidden_size
+
     def norm_constants(self, norm: Any) -> tuple[float, float]:
         return norm.eps, 1.0
 

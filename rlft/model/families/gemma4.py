@@ -19,6 +19,14 @@ class Gemma4(Gemma):
         kinds = self.config.layer_types[: self.config.num_hidden_layers - self.config.num_kv_shared_layers]
         self.sources = {kind: index for index, kind in enumerate(kinds)}  # the last of each kind with its own keys
 
+    @property
+    def extra_activations(self) -> int:
+        config, hidden = self.config, self.config.hidden_size
+        heads = 3 * config.num_attention_heads * max(layer.head_dim for layer in config.per_layer_config)
+        doubled = config.use_double_wide_mlp * config.num_kv_shared_layers / config.num_hidden_layers
+        experts = config.enable_moe_block and config.top_k_experts * (3 * config.moe_intermediate_size + hidden)
+        return heads + int(2 * doubled * config.intermediate_size) + experts
+
     def norm_constants(self, norm: Any) -> tuple[float, float]:
         return norm.eps, 0.0
 

@@ -13,6 +13,14 @@ class Qwen35(Llama):
     model_types = ("qwen3_5", "qwen3_5_text", "qwen3_5_moe", "qwen3_5_moe_text")
     rotates_like_llama = False
 
+    @property
+    def extra_activations(self) -> int:
+        config = self.config
+        keys = config.linear_num_key_heads * config.linear_key_head_dim
+        return max(
+            0, 4 * keys + 9 * config.linear_num_value_heads * config.linear_value_head_dim - 4 * config.hidden_size
+        )
+
     def norm_constants(self, norm: Any) -> tuple[float, float]:
         return norm.eps, 1.0
 
