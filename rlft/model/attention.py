@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface
 
 from rlft.hardware import gpu_generation, runs_triton
-from rlft.model.packing import Segments
+from rlft.model.packing import Scoring, Segments
 
 # Not cuDNN's, which plans again for each new length.
 SDPA_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
@@ -24,20 +24,6 @@ MASK_ROWS = 512  # queries that attend at once where that needs a mask, which th
 _GROUPED_HEADS: dict[str, Any] = (
     {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn).parameters else {}
 )
-
-
-class Scoring(NamedTuple):
-    """How products of queries and keys become weights. `families.Attention` explains each field."""
-
-    scale: float
-    window: int | None = None
-    softcap: float | None = None
-    sinks: Tensor | None = None
-
-    @property
-    def is_plain(self) -> bool:
-        """Whether torch's own kernels can compute it."""
-        return self.softcap is None and self.sinks is None
 
 
 def packed_attention(

@@ -18,8 +18,8 @@ CHUNK = 64
 def packed_delta_net(net: DeltaNet, hidden_states: Tensor, *, segments: Segments, **_: Any) -> Tensor:
     """In place of the stock module's forward."""
     module = net.module
-    inputs = (layer(hidden_states) for layer in (module.in_proj_qkv, module.in_proj_a, module.in_proj_b))
-    read = recur(net, *inputs, segments=segments)
+    qkv, a, b = (layer(hidden_states) for layer in (module.in_proj_qkv, module.in_proj_a, module.in_proj_b))
+    read = recur(net, qkv, a, b, segments)
     return module.out_proj(module.norm(read, module.in_proj_z(hidden_states).view_as(read)).flatten(2))
 
 

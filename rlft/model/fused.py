@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from rlft.hardware import gpu_generation
-from rlft.model.attention import Scoring, attend
+from rlft.model.attention import attend
 from rlft.model.delta_net import recur
 from rlft.model.experts import mix_experts
 from rlft.model.families import Attention, DeltaNet, Family
@@ -23,7 +23,7 @@ from rlft.model.kernels.rotary import rotate
 from rlft.model.linear import Maker, project
 from rlft.model.mlp import gated_mlp
 from rlft.model.overrides import Override
-from rlft.model.packing import Segments
+from rlft.model.packing import Scoring, Segments
 
 logging.getLogger("liger_kernel.backends.registry").setLevel(logging.ERROR)  # it lists back ends for other chips
 

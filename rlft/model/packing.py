@@ -22,6 +22,20 @@ class Span(NamedTuple):
     shared: int
 
 
+class Scoring(NamedTuple):
+    """How products of queries and keys become weights. `families.Attention` explains each field."""
+
+    scale: float
+    window: int | None = None
+    softcap: float | None = None
+    sinks: Tensor | None = None
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether torch's own kernels can compute it."""
+        return self.softcap is None and self.sinks is None
+
+
 class History(NamedTuple):
     """What a causal convolution reads in a packed micro-batch."""
 

@@ -5,10 +5,10 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from rlft.model.attention import Scoring, _flash, _segment_by_segment
+from rlft.model.attention import _flash, _segment_by_segment
 from rlft.model.kernels import attention as triton_attention
 from rlft.model.loading import find_device
-from rlft.model.packing import pack
+from rlft.model.packing import Scoring, pack
 from tests.model.test_policy import make_rows
 
 DEVICE = find_device()

@@ -11,13 +11,14 @@ from torch.nn.functional import scaled_dot_product_attention
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from rlft.arguments.model import TunerArguments
 from rlft.arguments.optimization import PerformanceArguments
 from rlft.engines.embedded import forward
 from rlft.engines.embedded.stock import CachedDecoder
 from rlft.engines.engine import Sampling
 from rlft.model import attention, checkpointing
 from rlft.model.checkpointing import Checkpointing
-from rlft.model.packing import pack
+from rlft.model.packing import Scoring, pack
 from rlft.model.policy import Policy
 from tests.embedded.helpers import decode, gaps, make_requests
 from tests.model.test_attention import groups
@@ -96,7 +97,7 @@ def test_attention_in_blocks_is_that_of_one_whole_mask(shapes, window, block):
     expected = scaled_dot_product_attention(*(each.transpose(0, 1) for each in inputs), visible).transpose(0, 1)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(attention, "MASK_ROWS", block)
-        actual = attention._segment_by_segment(*inputs, batch.segments, attention.Scoring(0.25, window))
+        actual = attention._segment_by_segment(*inputs, batch.segments, Scoring(0.25, window))
     upstream = torch.randn_like(actual)
     results = [(output, *torch.autograd.grad(output, inputs, upstream)) for output in (actual, expected)]
     torch.testing.assert_close(*results, atol=1e-4, rtol=0)
@@ -115,9 +116,12 @@ def test_offloading_and_tiling_keep_the_scores_and_the_gradient(small_tiles, fam
     assert_matches_plain(policy, 1e-4, checkpointing=Checkpointing.OFFLOADED)
 
 
-@pytest.mark.parametrize(("family", "lora"), [("qwen2", True), ("glm4_moe", False)])
-def test_fused_layers_keep_them_too(small_tiles, family, lora):
-    model = with_adapter(make(family)) if lora else make(family)
+@pytest.mark.parametrize(
+    ("family", "targets"),
+    [("qwen2", ("all-linear",)), ("glm4_moe", ()), ("qwen3_moe", ("gate_proj", "up_proj", "down_proj"))],
+)
+def test_fused_layers_keep_them_too(small_tiles, family, targets):
+    model = with_adapter(make(family), TunerArguments(target_modules=targets)) if targets else make(family)
     assert_fused_matches_plain(model, checkpointing=Checkpointing.OFFLOADED, summing=True)
 
 

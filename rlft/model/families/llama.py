@@ -16,7 +16,8 @@ class Llama(Family):
         return self.attention(layer.self_attn)
 
     def attention(self, module: Any) -> Attention:
-        parts = ("q_proj", "k_proj", "v_proj", "q_norm", "k_norm", "v_norm")
+        names = ("q_proj", "k_proj", "v_proj", "q_norm", "k_norm", "v_norm")
+        parts: dict[str, Any] = {name: getattr(module, name, None) for name in names}
         return Attention(
             index=module.layer_idx,
             heads=self.config.num_attention_heads,
@@ -25,7 +26,7 @@ class Llama(Family):
             scale=float(module.scaling),
             rotated=module.head_dim,
             window=getattr(module, "sliding_window", None),
-            **{name: getattr(module, name, None) for name in parts},
+            **parts,
         )
 
     def layer(

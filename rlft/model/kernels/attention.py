@@ -18,8 +18,7 @@ import triton.language as tl
 from torch import Tensor
 
 from rlft.hardware import gpu_generation
-from rlft.model.attention import Scoring
-from rlft.model.packing import Segments, to_device
+from rlft.model.packing import Scoring, Segments, to_device
 
 LOG2_E = tl.constexpr(1 / math.log(2))
 
