@@ -8,7 +8,7 @@ from benchmarks.trainers import Case, isolated, model_folder, time_rlft
 
 ONE_PAIR = dict(lora=True, prompts=1, group=2, steps=2)
 CASES = {
-    "128k-lora": Case("8b", "128k", **ONE_PAIR),
+    "128k-lora": Case("8b", "128k", memory_gib=78, **ONE_PAIR),
     "32k-qlora": Case("8b", "32k", memory_gib=24, rlft=dict(quant_method="bnb"), **ONE_PAIR),
 }
 

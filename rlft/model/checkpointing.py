@@ -13,8 +13,8 @@ from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
 
 from rlft.model.families import family_of
-from rlft.model.layers import decoder_layers
 from rlft.model.overrides import Override
+from rlft.model.transformers_private import decoder_layers
 
 TILE_TOKENS = 8192
 BLOCK_BYTES = 2**26  # torch rounds pinned memory up to a power of two, and reuses it by size

@@ -1,11 +1,6 @@
-"""Find a model's layers, and where its RoPE changes."""
+"""Find where a model's RoPE changes."""
 
-from torch import nn
-from transformers import PreTrainedConfig, PreTrainedModel
-
-
-def decoder_layers(model: PreTrainedModel) -> list[nn.Module]:
-    return [module for module in model.modules() if type(module).__name__ in (model._no_split_modules or ())]
+from transformers import PreTrainedConfig
 
 
 def rope_switch(config: PreTrainedConfig) -> int | None:

@@ -1,6 +1,6 @@
 """Estimate the memory that training needs, from a model's config."""
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import psutil
 import torch
@@ -12,9 +12,8 @@ GIB = 2**30
 LOSS_WORKSPACE = 3 * GIB // 2
 
 
-@dataclass(frozen=True)
-class ActivationCost:
-    """Bytes that a pass keeps per token for its backward pass."""
+class ActivationCost(NamedTuple):
+    """Bytes that a pass keeps per token for its backward pass, by `Checkpointing`."""
 
     plain: int
     checkpointed: int

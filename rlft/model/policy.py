@@ -28,6 +28,7 @@ from rlft.model.lora import TRAINED, causal_lm, lora_layers
 from rlft.model.memory import ActivationCost
 from rlft.model.overrides import Override, overridden
 from rlft.model.packing import ModelInputs, pack, pad
+from rlft.model.transformers_private import with_attention
 
 logger = logging.getLogger(__name__)
 
@@ -91,7 +92,7 @@ class Policy:
         self.cost = ActivationCost.of(self.family, self.dtype, fused, lean)
 
     def _packed_mixers(self) -> Iterator[Override]:
-        yield self.family.config, "_attn_implementation_internal", PACKED_ATTENTION
+        yield with_attention(self.lm.get_decoder(), PACKED_ATTENTION)
         for layer in self.lm.get_decoder().layers if self.family.has_layer else ():
             if isinstance(net := self.family.mixer(layer), DeltaNet):
                 yield net.module, "forward", partial(packed_delta_net, net)

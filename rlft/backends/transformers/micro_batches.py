@@ -48,7 +48,7 @@ class MicroBatcher:
         if not self.mesh.layout.sharded:
             return self.mesh.together(partial(self._alone, samples, work, training), alone=True)
         checkpointing = Checkpointing(max(self.mesh.gather([int(self._checkpointing(samples, training))])))
-        batches = self._split(samples, self._bytes_per_token(training, checkpointing))
+        batches, _ = self._split(samples, checkpointing)
         try:
             result = work(batches, max(self.mesh.gather([len(batches)])) - len(batches), checkpointing)
         except torch.OutOfMemoryError as error:
@@ -65,8 +65,7 @@ class MicroBatcher:
         """Starts over if memory runs out."""
         while True:
             checkpointing = self._checkpointing(samples, training)
-            per_token = self._bytes_per_token(training, checkpointing)
-            batches = self._split(samples, per_token)
+            batches, per_token = self._split(samples, checkpointing)
             try:
                 return work(batches, 0, checkpointing)
             except torch.OutOfMemoryError as error:
@@ -91,27 +90,24 @@ class MicroBatcher:
         return max(0, int(0.85 * (min(self.mesh.gather([free])) if self.mesh.layout.sharded else free)))
 
     def _checkpointing(self, samples: list[Sample], training: bool) -> Checkpointing:
-        if not training:
-            return Checkpointing.OFF
+        if not training:  # which needs no more memory than that
+            return Checkpointing.ON
         efficient = min(FEWEST_EFFICIENT_TOKENS, self._tokens(samples)) if self.mesh.device.type == "cuda" else 0
         tokens = max([efficient, *map(len, samples)])
-        fitting = (each for each in self.choices if tokens * self._bytes_per_token(True, each) <= self.allowance)
+        fitting = (each for each in self.choices if tokens * self.cost[each] <= self.allowance)
         return next(fitting, self.choices[-1])
-
-    def _bytes_per_token(self, training: bool, checkpointing: Checkpointing) -> int:
-        cost = self.cost
-        return (cost.plain, cost.checkpointed, cost.offloaded)[checkpointing] if training else cost.checkpointed
 
     def _tokens(self, samples: list[Sample]) -> int:
         return tokens_in(samples, self.policy.packed)
 
-    def _split(self, samples: list[Sample], bytes_per_token: int) -> list[list[Sample]]:
-        """By the longer of a sample's prefixes, if a teacher reads another."""
+    def _split(self, samples: list[Sample], checkpointing: Checkpointing) -> tuple[list[list[Sample]], int]:
+        """By the longer of a sample's prefixes, if a teacher reads another. Also returns the bytes for each token."""
+        per_token = self.cost[checkpointing]
         own = {max(each, each.for_teacher(), key=len) if self.teacher else each: each for each in samples}
         if any(crosses(view, self.policy.rope_switch) for view in own):  # such a sample is read twice
-            bytes_per_token *= 2
+            per_token *= 2
         # Each micro-batch computes its prompts anew, so long ones gain from larger micro-batches.
         shared = max((view.prefix.length for view in own if self.policy.packed), default=0)
-        most = self.performance.max_tokens_per_pass or max(self.ample, 4 * shared)
-        limits = min(most, self.allowance // bytes_per_token), self.performance.mini_batch_size
-        return [[own[view] for view in batch] for batch in micro_batches(list(own), self.policy.packed, *limits)]
+        limit = min(self.performance.max_tokens_per_pass or max(self.ample, 4 * shared), self.allowance // per_token)
+        batches = micro_batches(list(own), self.policy.packed, limit, self.performance.mini_batch_size)
+        return [[own[view] for view in batch] for batch in batches], per_token
