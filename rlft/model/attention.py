@@ -47,15 +47,17 @@ def packed_attention(
 
 def attend(query: Tensor, key: Tensor, value: Tensor, segments: Segments, scoring: Scoring) -> Tensor:
     """All tensors are [tokens, heads, head size]."""
-    return _fastest(query, scoring)(query, key, value, segments, scoring)
+    return _fastest(query, segments, scoring)(query, key, value, segments, scoring)
 
 
-def _fastest(query: Tensor, scoring: Scoring) -> Callable[..., Tensor]:
+def _fastest(query: Tensor, segments: Segments, scoring: Scoring) -> Callable[..., Tensor]:
     size, generation = query.shape[-1], 0 if query.dtype == torch.float32 else gpu_generation(query.device)
     has_flash = generation >= 8 and size % 8 == 0 and size <= 256 and scoring.is_plain
     # Our offsets have 32 bits.
     has_own = generation and runs_triton(query.device) and size in (16, 32, 64, 128, 256, 512) and query.numel() < 2**31
-    if has_own and (generation == 9 or not has_flash):  # FlashAttention 2 predates Hopper's instructions
+    # FlashAttention 2 predates Hopper's instructions, but its backward pass is faster for wide heads on long samples.
+    own_is_faster = generation == 9 and (size < 256 or scoring.window or max(segments.lengths) <= 2048)
+    if has_own and (own_is_faster or not has_flash):
         from rlft.model.kernels import attention
 
         return attention.attend

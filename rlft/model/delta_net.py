@@ -1,6 +1,9 @@
 """Gated DeltaNet over a packed micro-batch, in which each sample goes on from its shared prompt's state."""
 
+import logging
 from collections import defaultdict
+from dataclasses import replace
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -10,7 +13,9 @@ from torch.nn.functional import pad, silu, softplus
 
 from rlft.hardware import runs_triton
 from rlft.model.families import DeltaNet
-from rlft.model.packing import History, Segments, joined
+from rlft.model.packing import History, Segments, Span, joined
+
+logger = logging.getLogger(__name__)
 
 CHUNK = 64
 
@@ -29,7 +34,28 @@ def recur(net: DeltaNet, qkv: Tensor, a: Tensor, b: Tensor, segments: Segments) 
     log_decay = -module.A_log.float().exp() * softplus(a.squeeze(0).float() + module.dt_bias)
     inputs = module.conv1d.weight.squeeze(1), log_decay, b.squeeze(0).float().sigmoid(), history, segments
     is_fast = runs_triton(qkv.device) and qkv.dtype != torch.float32 and net.key_size == net.value_size == 128
+    is_fast = is_fast and _kernels_agree(replace(net, index=0, module=None), qkv.dtype, qkv.device)
     return (_with_kernels if is_fast else _with_torch)(net, qkv, *inputs)[None]
+
+
+@cache
+@torch.enable_grad()
+def _kernels_agree(net: DeltaNet, dtype: torch.dtype, device: torch.device) -> bool:
+    """Some releases of Triton miscompile kernels like these, and a wrong gradient would show nowhere else."""
+    segments = Segments([Span(0, 70, 0, 0), Span(70, 130, 0, 70), Span(200, 9, 0, 70)], device)
+    tokens, width = sum(segments.lengths), 2 * net.key_heads * net.key_size + net.value_heads * net.value_size
+    generator, gates = torch.Generator().manual_seed(0), (tokens, net.value_heads)
+    shapes = (tokens, width), (width, net.taps), gates, gates, (*gates, net.value_size)
+    qkv, weight, a, b, upstream = (torch.randn(shape, generator=generator).to(device) for shape in shapes)
+    leaves = [each.requires_grad_() for each in (qkv.to(dtype), weight.to(dtype), -a.exp() / 50, b.sigmoid())]
+    results = []
+    for function in _with_kernels, _with_torch:
+        output = function(net, leaves[0], leaves[1], leaves[2], leaves[3], segments.history(net.taps), segments)
+        results.append([each.float() for each in (output, *torch.autograd.grad(output, leaves, upstream.to(dtype)))])
+    if all((got - wanted).norm() < 0.03 * wanted.norm() for got, wanted in zip(*results, strict=True)):
+        return True
+    logger.warning("Training will be slower: this release of Triton gives wrong DeltaNet kernels on this GPU.")
+    return False
 
 
 def _with_kernels(

@@ -65,6 +65,7 @@ def test_the_triton_kernels_match_across_the_edges_of_tiles(shapes, heads, windo
         (14, 2, 64, None, torch.bfloat16),
         (32, 8, 128, 200, torch.bfloat16),
         (4, 4, 64, None, torch.float16),
+        (8, 2, 256, None, torch.float16),
     ],
 )
 def test_half_precision_matches_float64_at_real_sizes(attend, heads, kv_heads, size, window, dtype):

@@ -70,6 +70,17 @@ def test_the_kernels_give_the_recurrence(monkeypatch, shapes, key_heads, size):
     assert max(errors(delta_net._with_kernels, by_tokens, shapes, key_heads, 2, size, torch.float32)) < 1e-5
 
 
+@pytest.mark.parametrize("wrong", [None, 0, 1, 2, 3])
+def test_kernels_with_one_wrong_gradient_are_not_used(monkeypatch, wrong):
+    def kernels(net, *inputs):
+        steeper = (1.1 * each - 0.1 * each.detach() if place == wrong else each for place, each in enumerate(inputs))
+        return delta_net._with_torch(net, *steeper)
+
+    monkeypatch.setattr(delta_net, "_with_kernels", kernels)
+    net = DeltaNet(0, None, 1, 2, 8, 8, 4, 1e-6)
+    assert delta_net._kernels_agree.__wrapped__(net, torch.float32, DEVICE) == (wrong is None)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     ("value_heads", "dtype", "spread"),
@@ -78,4 +89,5 @@ def test_the_kernels_give_the_recurrence(monkeypatch, shapes, key_heads, size):
 def test_half_precision_matches_float64_at_real_sizes(value_heads, dtype, spread):
     shapes = (*LONG_SHAPES, *SHAPES)
     found = errors(delta_net._with_kernels, delta_net._with_torch, shapes, 16, value_heads, 128, dtype, spread)
+    assert delta_net._kernels_agree(DeltaNet(0, None, 16, value_heads, 128, 128, 4, 1e-6), dtype, DEVICE)
     assert max(found) < (0.04 if dtype == torch.bfloat16 else 0.006), found

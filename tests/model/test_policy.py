@@ -127,12 +127,6 @@ def assert_fused_matches_plain(model, packed=True, checkpointing=False, summing=
         assert (gradient - expected[name]).norm() < 1e-4 * expected[name].norm() + 1e-5, name
 
 
-@pytest.fixture
-def interpretable(monkeypatch):
-    if DEVICE.type == "cpu":  # Triton's interpreter leaves float arguments as Python's
-        monkeypatch.setattr("liger_kernel.transformers.functional.liger_swiglu", lambda a, b: a * a.sigmoid() * b)
-
-
 @pytest.mark.parametrize(("family", "config"), [case for case in CASES if case[0] in FUSABLE])
 def test_fused_layers_match_a_plain_forward(family, config):
     assert_fused_matches_plain(make_model(family, **config).to(DEVICE), summing=True)
@@ -154,13 +148,13 @@ def test_fused_layers_match_however_they_are_trained(tuner, options):
     assert_fused_matches_plain(with_adapter(model, tuner) if tuner else model, **options)
 
 
-def test_fused_layers_leave_linear_layers_of_other_kinds_to_their_own_forward(interpretable):
+def test_fused_layers_leave_linear_layers_of_other_kinds_to_their_own_forward():
     config = LoraConfig(target_modules=["k_proj", "down_proj"], use_dora=True, init_lora_weights=False)
     assert_fused_matches_plain(get_peft_model(make_model().to(DEVICE), config).eval(), summing=True)
 
 
 @pytest.mark.parametrize("target", ["up_proj", "q_proj"])
-def test_a_linear_layer_keeps_a_forward_that_was_set_on_it(interpretable, target):
+def test_a_linear_layer_keeps_a_forward_that_was_set_on_it(target):
     """As compressed-tensors sets one, under an adapter or beside it."""
     model = make_model().to(DEVICE)
     layer = model.model.layers[1].mlp.up_proj

@@ -36,8 +36,8 @@ HOPPER = {
         Tiling(128, 64, {"num_warps": 8, "num_stages": 2, "maxnreg": 128}),
         Tiling(64, 64, {"num_warps": 4, "num_stages": 2}),
     ),
-    256: (Tiling(128, 64, {"num_warps": 8, "num_stages": 2}), Tiling(32, 64, {"num_warps": 8, "num_stages": 2})),
-    512: (Tiling(32, 32, {"num_warps": 8, "num_stages": 2}), Tiling(32, 32, {"num_warps": 8, "num_stages": 2})),
+    256: (Tiling(128, 64, {"num_warps": 8, "num_stages": 2}), Tiling(32, 32, {"num_warps": 4, "num_stages": 2})),
+    512: (Tiling(64, 64, {"num_warps": 8, "num_stages": 1}), Tiling(16, 32, {"num_warps": 4, "num_stages": 2})),
 }
 # These fit in 99 KiB of shared memory.
 PORTABLE = {

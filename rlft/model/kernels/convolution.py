@@ -13,7 +13,7 @@ from torch import Tensor
 from rlft.model.kernels.gate import activate
 from rlft.model.packing import History
 
-ROWS = 16
+ROWS = 32
 
 
 def convolve(inputs: Tensor, weight: Tensor, history: History, key_heads: int) -> Tensor:

@@ -24,7 +24,7 @@ from rlft.model.packing import Segments, to_device
 
 CHUNK = 64
 STRIP = 32  # a state's columns are independent, and a program carries so many through its span
-SCAN = {"num_warps": 4, "num_stages": 2}
+SCAN = {"num_warps": 4, "num_stages": 2}  # with one stage, Triton 3.6 gives wrong results on Hopper
 GRADIENTS = {"num_warps": 8}
 
 
