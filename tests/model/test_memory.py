@@ -36,6 +36,7 @@ def test_a_sleeping_engines_memory_is_free(monkeypatch, share, expected):
 
 
 def test_a_block_is_used_again_only_when_no_tensor_views_it(monkeypatch):
+    monkeypatch.setattr(torch.Tensor, "pin_memory", torch._C.TensorBase.pin_memory)  # vLLM on a CPU replaces it
     monkeypatch.setattr(pinning, "_spare", defaultdict(list))
     monkeypatch.setattr(pinning, "_new_block", lambda size: np.zeros(size, dtype="uint8"))
     with pinning.ExactPinning():
