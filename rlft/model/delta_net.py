@@ -13,7 +13,7 @@ from torch.nn.functional import pad, silu, softplus
 
 from rlft.hardware import runs_triton
 from rlft.model.families import DeltaNet
-from rlft.model.packing import History, Segments, Span, joined
+from rlft.model.packing import Segments, Span, TokenHistory, joined
 
 logger = logging.getLogger(__name__)
 
@@ -59,7 +59,13 @@ def _kernels_agree(net: DeltaNet, dtype: torch.dtype, device: torch.device) -> b
 
 
 def _with_kernels(
-    net: DeltaNet, qkv: Tensor, weight: Tensor, log_decay: Tensor, beta: Tensor, history: History, segments: Segments
+    net: DeltaNet,
+    qkv: Tensor,
+    weight: Tensor,
+    log_decay: Tensor,
+    beta: Tensor,
+    history: TokenHistory,
+    segments: Segments,
 ) -> Tensor:
     from rlft.model.kernels.convolution import convolve
     from rlft.model.kernels.delta_rule import delta_rule
@@ -69,7 +75,13 @@ def _with_kernels(
 
 
 def _with_torch(
-    net: DeltaNet, qkv: Tensor, weight: Tensor, log_decay: Tensor, beta: Tensor, history: History, segments: Segments
+    net: DeltaNet,
+    qkv: Tensor,
+    weight: Tensor,
+    log_decay: Tensor,
+    beta: Tensor,
+    history: TokenHistory,
+    segments: Segments,
 ) -> Tensor:
     padded, taps = pad(qkv, (0, 0, 1, 0)), zip(history.sources + 1, weight.T.to(beta.dtype), strict=True)
     mixed = silu(torch.stack([padded.index_select(0, source) * factor for source, factor in taps]).sum(0))

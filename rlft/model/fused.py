@@ -23,12 +23,12 @@ from rlft.model.kernels.rotary import rotate
 from rlft.model.linear import Maker, project
 from rlft.model.mlp import gated_mlp
 from rlft.model.overrides import Override
-from rlft.model.packing import Scoring, Segments
+from rlft.model.packing import ScoreRule, Segments
 
 logging.getLogger("liger_kernel.backends.registry").setLevel(logging.ERROR)  # it lists back ends for other chips
 
 
-class _Context(NamedTuple):
+class _LayerContext(NamedTuple):
     rotary: tuple[Tensor, Tensor]
     segments: Segments
     shared: MutableMapping[int, tuple[Tensor, Tensor]]  # the keys and values that later layers read, by their layer
@@ -92,7 +92,7 @@ class FusedLayers:
 
     def _layer(self, layer: Any, hidden: Tensor, *inputs: Tensor, **given: Any) -> Tensor:
         """Called as the stock layer is. `hidden` is [1, tokens, width]."""
-        context = _Context(given["position_embeddings"], given["segments"], given.get("shared_kv_states", {}))
+        context = _LayerContext(given["position_embeddings"], given["segments"], given.get("shared_kv_states", {}))
         hidden, update = self.family.layer(self, layer, hidden, None, context, *inputs)
         return hidden + update
 
@@ -106,7 +106,7 @@ class FusedLayers:
     def total(self, update: Tensor) -> Tensor:
         return update
 
-    def attend(self, attention: Attention, normed: Tensor, context: _Context) -> Tensor:
+    def attend(self, attention: Attention, normed: Tensor, context: _LayerContext) -> Tensor:
         def heads(states: Tensor, norm: Any, rotates: bool = True) -> Tensor:
             states = states.reshape(*normed.shape[:2], -1, attention.size)
             states = self.norm(norm, states) if norm else states
@@ -122,11 +122,11 @@ class FusedLayers:
         if attention.index in self.sources:
             context.shared[attention.index] = pair
         sinks = attention.sink_owner and attention.sink_owner.sinks
-        scoring = Scoring(attention.scale, attention.window, attention.softcap, sinks)
-        mixed = attend(heads(query, attention.q_norm), *pair, context.segments, scoring)[None]
+        rule = ScoreRule(attention.scale, attention.window, attention.softcap, sinks)
+        mixed = attend(heads(query, attention.q_norm), *pair, context.segments, rule)[None]
         return (mixed * gate.sigmoid() if attention.gated else mixed).flatten(2)
 
-    def recur(self, net: DeltaNet, normed: Tensor, context: _Context) -> Tensor:
+    def recur(self, net: DeltaNet, normed: Tensor, context: _LayerContext) -> Tensor:
         own = net.module
         qkv, z, a, b = self._project(normed, own.in_proj_qkv, own.in_proj_z, own.in_proj_a, own.in_proj_b)
         read = recur(net, qkv, a, b, context.segments)

@@ -22,7 +22,7 @@ class Span(NamedTuple):
     shared: int
 
 
-class Scoring(NamedTuple):
+class ScoreRule(NamedTuple):
     """How products of queries and keys become weights. `families.Attention` explains each field."""
 
     scale: float
@@ -36,7 +36,7 @@ class Scoring(NamedTuple):
         return self.softcap is None and self.sinks is None
 
 
-class History(NamedTuple):
+class TokenHistory(NamedTuple):
     """What a causal convolution reads in a packed micro-batch."""
 
     sources: Tensor  # [taps, tokens]: the token under each tap, or -1. The last tap reads the token itself.
@@ -50,7 +50,7 @@ class Segments:
     spans: list[Span]
     device: torch.device
     masks: dict[tuple, Tensor] = field(default_factory=dict)
-    histories: dict[int, History] = field(default_factory=dict)
+    histories: dict[int, TokenHistory] = field(default_factory=dict)
 
     @cached_property
     def lengths(self) -> list[int]:
@@ -72,7 +72,7 @@ class Segments:
         sums = ([0, *accumulate(lengths)] for lengths in (self.lengths, self.key_lengths))
         return [to_device(torch.tensor(each, dtype=torch.int32), self.device) for each in sums]
 
-    def history(self, taps: int) -> History:
+    def history(self, taps: int) -> TokenHistory:
         if taps not in self.histories:
             start, _, shared_start, shared = np.repeat(self.spans, self.lengths, 0).T
             adjacent = np.arange(len(start)) + np.arange(1 - taps, 1)[:, None]
@@ -80,7 +80,7 @@ class Segments:
             sources = np.where(position >= shared, adjacent, np.where(position >= 0, shared_start + position, -1))
             jumps = np.nonzero((sources >= 0) & (sources != adjacent))
             tables = sources.astype(np.int32), np.stack([*jumps, sources[jumps]])
-            self.histories[taps] = History(*(joined([table], self.device) for table in tables))
+            self.histories[taps] = TokenHistory(*(joined([table], self.device) for table in tables))
         return self.histories[taps]
 
 

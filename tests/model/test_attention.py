@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from rlft.model.attention import _flash, _segment_by_segment
 from rlft.model.kernels import attention as triton_attention
 from rlft.model.loading import find_device
-from rlft.model.packing import Scoring, pack
+from rlft.model.packing import ScoreRule, pack
 from tests.model.test_policy import make_rows
 
 DEVICE = find_device()
@@ -27,8 +27,8 @@ def largest_error(attend, shapes, heads, kv_heads, size, window, dtype, softcap=
 
     def results(attend, dtype):
         leaves = [each.detach().to(dtype).requires_grad_() for each in inputs]
-        scoring = Scoring(2 * size**-0.5, window, softcap, leaves[3][0] if sinks else None)
-        output = attend(*leaves[:3], batch.segments, scoring)
+        rule = ScoreRule(2 * size**-0.5, window, softcap, leaves[3][0] if sinks else None)
+        output = attend(*leaves[:3], batch.segments, rule)
         return output, *torch.autograd.grad(output, leaves, upstream.to(dtype))
 
     exact = results(_segment_by_segment, torch.float64)

@@ -18,7 +18,7 @@ from rlft.engines.embedded.stock import CachedDecoder
 from rlft.engines.engine import Sampling
 from rlft.model import attention, checkpointing
 from rlft.model.checkpointing import Checkpointing
-from rlft.model.packing import Scoring, pack
+from rlft.model.packing import ScoreRule, pack
 from rlft.model.policy import Policy
 from tests.embedded.helpers import decode, gaps, make_requests
 from tests.model.test_attention import groups
@@ -97,7 +97,7 @@ def test_attention_in_blocks_is_that_of_one_whole_mask(shapes, window, block):
     expected = scaled_dot_product_attention(*(each.transpose(0, 1) for each in inputs), visible).transpose(0, 1)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(attention, "MASK_ROWS", block)
-        actual = attention._segment_by_segment(*inputs, batch.segments, Scoring(0.25, window))
+        actual = attention._segment_by_segment(*inputs, batch.segments, ScoreRule(0.25, window))
     upstream = torch.randn_like(actual)
     results = [(output, *torch.autograd.grad(output, inputs, upstream)) for output in (actual, expected)]
     torch.testing.assert_close(*results, atol=1e-4, rtol=0)

@@ -18,7 +18,7 @@ import triton.language as tl
 from torch import Tensor
 
 from rlft.hardware import gpu_generation
-from rlft.model.packing import Scoring, Segments, to_device
+from rlft.model.packing import ScoreRule, Segments, to_device
 
 LOG2_E = tl.constexpr(1 / math.log(2))
 
@@ -51,21 +51,21 @@ def choose_tilings(query: Tensor) -> tuple[Tiling, Tiling]:
     return (HOPPER if gpu_generation(query.device) == 9 else PORTABLE)[max(query.shape[-1], 128)]
 
 
-def attend(query: Tensor, key: Tensor, value: Tensor, segments: Segments, scoring: Scoring) -> Tensor:
+def attend(query: Tensor, key: Tensor, value: Tensor, segments: Segments, rule: ScoreRule) -> Tensor:
     """All tensors are [tokens, heads, head size]. The head size is a power of two."""
-    return _Attention.apply(query.contiguous(), key.contiguous(), value.contiguous(), scoring.sinks, segments, scoring)
+    return _PackedAttention.apply(query.contiguous(), key.contiguous(), value.contiguous(), rule.sinks, segments, rule)
 
 
-class _Attention(torch.autograd.Function):
+class _PackedAttention(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None, segments: Segments, scoring: Scoring
+        ctx: Any, query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None, segments: Segments, rule: ScoreRule
     ) -> Tensor:
         (tokens, kv_heads, size), (tiling, ctx.tiling) = key.shape, choose_tilings(query)
         group = query.shape[1] // kv_heads
         out, log_sums = torch.empty_like(query), query.new_empty(kv_heads, tokens * group, dtype=torch.float32)
-        ctx.segments, ctx.group, ctx.window = segments, group, scoring.window
-        ctx.shape = tokens, float(scoring.scale), scoring.window, scoring.softcap, kv_heads, group, size
+        ctx.segments, ctx.group, ctx.window = segments, group, rule.window
+        ctx.shape = tokens, float(rule.scale), rule.window, rule.softcap, kv_heads, group, size
         tiles = _query_tiles(segments, group, tiling.own)
         _forward[(len(tiles) * kv_heads,)](
             query, key, value, sinks, out, log_sums, tiles, *ctx.shape, *tiling[:2], **tiling.options

@@ -11,19 +11,19 @@ import triton.language as tl
 from torch import Tensor
 
 from rlft.model.kernels.gate import activate
-from rlft.model.packing import History
+from rlft.model.packing import TokenHistory
 
 ROWS = 32
 
 
-def convolve(inputs: Tensor, weight: Tensor, history: History, key_heads: int) -> Tensor:
+def convolve(inputs: Tensor, weight: Tensor, history: TokenHistory, key_heads: int) -> Tensor:
     """`inputs` [tokens, heads, size] has all queries, all keys and all values. `weight` is [heads * size, taps]."""
     return _Convolution.apply(inputs.contiguous(), weight.contiguous(), history, key_heads)
 
 
 class _Convolution(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, inputs: Tensor, weight: Tensor, history: History, key_heads: int) -> Tensor:
+    def forward(ctx: Any, inputs: Tensor, weight: Tensor, history: TokenHistory, key_heads: int) -> Tensor:
         (tokens, heads, size), out = inputs.shape, torch.empty_like(inputs)
         ctx.history, ctx.grid = history, (triton.cdiv(tokens, ROWS) * heads,)
         ctx.shape = history.sources, tokens, heads, key_heads, size, weight.shape[1], ROWS

@@ -19,12 +19,12 @@ CLAMPED = "clamped_swiglu"  # gpt-oss's: gates alternate with ups, both have a l
 def gate_experts(experts: Any, activation: str, joined: Tensor, owners: Tensor, weights: Tensor) -> Tensor:
     """`joined` [copies, 2 * width] has gates and ups. `owners` and `weights` [copies] are each copy's routing."""
     form = (experts.alpha, 0.0, experts.limit) if activation == CLAMPED else (*POLYNOMIALS[activation], None)
-    return _Gate.apply(
+    return _ExpertGate.apply(
         joined.contiguous(), experts.gate_up_proj_bias if experts.has_bias else None, weights, owners, form
     )
 
 
-class _Gate(torch.autograd.Function):
+class _ExpertGate(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, joined: Tensor, bias: Tensor | None, weights: Tensor, owners: Tensor, form: tuple) -> Tensor:
         out = joined.new_empty(len(joined), joined.shape[1] // 2)
