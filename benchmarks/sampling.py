@@ -130,6 +130,7 @@ def parse_arguments() -> argparse.Namespace:
     parser = make_parser(__doc__)
     parser.add_argument("--engines", nargs="+", choices=SAMPLERS, default=list(SAMPLERS))
     parser.add_argument("--shape", choices=workloads.SHAPES, default="1.5b")
+    parser.add_argument("--layers", type=int, help="cut the model to so many layers")
     parser.add_argument("--workload", choices=workloads.WORKLOADS, default="math")
     parser.add_argument("--prompts", type=int, default=workloads.PROMPTS)
     parser.add_argument("--group", type=int, default=workloads.GROUP)
@@ -143,6 +144,8 @@ def parse_arguments() -> argparse.Namespace:
 
 def main() -> None:
     args = parse_arguments()
+    if args.layers:
+        workloads.SHAPES[args.shape]["num_hidden_layers"] = args.layers
     results: dict[str, dict[str, float]] = {}
     for name in args.engines:
         result = results[name] = measure(name, args)

@@ -1,6 +1,11 @@
-"""Find where a model's RoPE changes."""
+"""Find a model's RoPE, and where it changes."""
 
+from torch import nn
 from transformers import PreTrainedConfig
+
+
+def rotary_embeddings(model: nn.Module) -> list[nn.Module]:
+    return [module for module in model.modules() if type(module).__name__.endswith("RotaryEmbedding")]
 
 
 def rope_switch(config: PreTrainedConfig) -> int | None:

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from rlft.data.sample import Sample
+from rlft.model.layers import rotary_embeddings
 from rlft.model.overrides import Override
 from rlft.model.packing import ModelInputs, joined
 
@@ -31,9 +32,8 @@ class LongRope:
         self._is_long: Tensor | None = None  # for each token of the last micro-batch, if it has both kinds
 
     def overrides(self, model: nn.Module) -> Iterator[Override]:
-        for module in model.modules():
-            if type(module).__name__.endswith("RotaryEmbedding"):
-                yield module, "forward", partial(self._embed, module.forward)
+        for module in rotary_embeddings(model):
+            yield module, "forward", partial(self._embed, module.forward)
 
     def lay_out(self, samples: Sequence[Sample], layout: Callable[[Sequence[Sample]], ModelInputs]) -> ModelInputs:
         """`layout` must not let samples on either side of the switch share a prompt."""

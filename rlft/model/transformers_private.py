@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from torch import Tensor, nn
-from transformers import PreTrainedModel
+from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key, revert_weight_conversion
 from transformers.modeling_utils import load_state_dict
@@ -60,6 +60,15 @@ def decoder_layers(model: PreTrainedModel) -> list[nn.Module]:
 
 def with_attention(model: PreTrainedModel, name: str) -> Override:
     return model.config, "_attn_implementation_internal", name
+
+
+def attention_of(config: PreTrainedConfig) -> str:
+    return config._attn_implementation
+
+
+def carries_state(model: PreTrainedModel) -> bool:
+    """Whether it has a cache that cannot go back to an earlier token."""
+    return model._is_stateful
 
 
 def use_one_gpu(training_arguments: Any) -> None:

@@ -236,7 +236,7 @@ def test_one_ranks_mishap_makes_all_save_and_exit(job, undisturbed, tmp_path, fs
 
 
 def test_one_ranks_engine_error_does_not_strand_ranks_that_decode_in_lockstep(job, tmp_path):
-    disturbance = (EmbeddedEngine, "_generate", 4, RunError("not finite"), RunError, 1)
+    disturbance = (EmbeddedEngine, "_advance_first", 14, RunError("not finite"), RunError, 1)
     assert run(2, tmp_path, fail_in, job | dict(fsdp=True), *disturbance).count("not finite") == 2
     assert saved_steps(job) == [1]
 

@@ -9,7 +9,6 @@ import torch.distributed as dist
 
 import rlft
 from rlft.engines.embedded import forward
-from rlft.engines.embedded.stock import CachedDecoder
 from rlft.model.sharding import local
 from tests.checkpoints.comparing import assert_close_moments, second_step_in_two_layouts, tensors
 from tests.tiny import save_model
@@ -42,7 +41,7 @@ def test_offload_follows_updates_and_resumes(model_dir, tmp_path, monkeypatch, p
     job = options(model_dir, tmp_path, deepspeed=preset, max_steps=3, save_steps=1, gradient_checkpointing=True)
     with trainer_for(job) as trainer:
         trainer.train()
-        assert (trainer.source.collector.engine.decoder_type is CachedDecoder) == (not gathered_share)
+        assert trainer.source.collector.engine.decoder_name == ("fused" if gathered_share else "paged")
         assert all(local(weight).is_cpu for weight in trainer.backend.weights.module.parameters())
         assert all(values.is_cpu for *_, values in trainer.backend.optimizer.tensors())
     assert max(line["rollout/logprob_gap"] for line in read_log(job["output_dir"])) < 1e-3

@@ -111,13 +111,13 @@ def test_fsdp_in_half_precision_is_close_to_ddp(model_dir, tmp_path, tuner, dtyp
 def train_with_gathered_copies(job):
     """As on a GPU with room to spare, where only the engine's self-check runs in lockstep."""
     forward.GATHERED_SHARE["cpu"] = 0.5
-    generate = embedded.generate
+    advance = embedded.advance
 
     def checked(decoder, *rest):
-        assert decoder.forward.has_whole_weights
-        return generate(decoder, *rest)
+        assert decoder.runner.model.forward.has_whole_weights
+        return advance(decoder, *rest)
 
-    embedded.generate = checked
+    embedded.advance = checked
     train(job)
 
 

@@ -1,13 +1,22 @@
 import random
+from dataclasses import replace
 
 import torch
 from peft import LoraConfig, get_peft_model
 
-from rlft.engines.embedded.batching import generate
 from rlft.engines.embedded.forward import Forward
+from rlft.engines.embedded.generation import Generation, advance, complete
+from rlft.engines.embedded.paged.graphs import Recorder
+from rlft.engines.embedded.paged.own_layers import OwnLayers
+from rlft.engines.embedded.paged.primitives import PLAIN
+from rlft.engines.embedded.paged.runner import Runner
+from rlft.engines.embedded.paged.scheduler import Scheduler
+from rlft.engines.engine import Sampling
 from tests.engines import make_request, under
 from tests.tiny import VOCAB
 
+LONGROPE = dict(rope_type="longrope", rope_theta=100.0, short_factor=[1.0] * 8, long_factor=[4.0] * 8)
+SMALL_PAGES = replace(PLAIN, page_tokens=4)
 STOPS = tuple(range(10, 40))  # about one token in nine, so that lengths are uneven
 
 
@@ -23,10 +32,71 @@ def with_lora(model, **options):
     return get_peft_model(model, config).eval()
 
 
+def uneven(model):
+    """Fresh norms are all ones, and fresh biases and sinks zero, which would hide mistakes."""
+    for name, tensor in model.state_dict().items():
+        if tensor.is_floating_point() and (tensor.dim() == 1 or name.endswith("bias")):
+            tensor += 0.2 * torch.randn_like(tensor)
+    return model
+
+
+class Watched(Scheduler):
+    """Counts the tokens that prefill reads, and the evictions."""
+
+    def __init__(self, model, budget=2**32, steps=None):
+        super().__init__(Runner(model, 2**32, Recorder()), budget)
+        self.runner.steps = steps or self.runner.steps
+        self.read = self.evictions = 0
+        prefill = self.runner.prefill
+
+        def counted(spans):
+            self.read += sum(len(span.token_ids) for span in spans)
+            prefill(spans)
+
+        self.runner.prefill = counted
+
+    def evict(self):
+        self.evictions += 1
+        super().evict()
+
+
 @torch.no_grad()
-def decode(decoder_type, model, requests, sampling, budget=2**32):
-    """Sample with this decoder, whichever the engine would choose."""
-    return generate(decoder_type(Forward(model).merged()), under(sampling, requests), tokenizer=None, budget=budget)
+def paged(model, primitives=SMALL_PAGES, **options):
+    return Watched(OwnLayers(Forward(model), primitives), **options)
+
+
+@torch.no_grad()
+def run(decoder, requests, sampling, tokenizer=None):
+    complete(decoder, generations := [Generation(request) for request in under(sampling, requests)], tokenizer)
+    return [each.completion() for each in generations]
+
+
+def decode(decoder_type, model, requests, sampling, tokenizer=None):
+    """Sample with this stock decoder, whichever the engine would choose."""
+    return run(decoder_type(Forward(model), 2**32), requests, sampling, tokenizer)
+
+
+def next_turn(request, completion, added=(7, 8)):
+    return make_request((*request.prefix.token_ids, *completion.token_ids, *added), request.seed + 1)
+
+
+@torch.no_grad()
+def converse(scheduler, model, length, tokens):
+    """Two samples share a prompt, one is evicted and restored, and the other has a second turn. Returns their gaps."""
+    requests = under(Sampling(max_tokens=tokens), make_requests((length,), group=2))
+    generations = [Generation(request) for request in requests]
+    while not generations[1].logprobs:
+        advance(scheduler, generations, None)
+    assert scheduler.read == length - 1 and not generations[1].finish_reason
+    scheduler.evict()
+    advance(scheduler, generations[:1], None)  # which hands over the evicted one's last tokens
+    complete(scheduler, generations, None)
+    assert scheduler.read > length - 1
+    completions, scheduler.read = [each.completion() for each in generations], 0
+    requests.append(next_turn(requests[0], completions[0]))
+    completions += run(scheduler, requests[2:], Sampling(max_tokens=max(tokens // 4, 1)))
+    assert scheduler.read == 2
+    return gaps(model, requests, completions)
 
 
 @torch.no_grad()

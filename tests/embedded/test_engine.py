@@ -1,27 +1,35 @@
+from contextlib import closing
+from dataclasses import replace
+from itertools import chain
+
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, BitsAndBytesConfig
 
-from rlft.engines.embedded import EmbeddedEngine, batching
+from rlft.engines.embedded import EmbeddedEngine
 from rlft.engines.embedded.forward import Forward
 from rlft.engines.embedded.stock import CachedDecoder, PlainDecoder
 from rlft.engines.engine import Sampling
 from rlft.errors import RunError
-from tests.embedded.helpers import STOPS, decode, gaps, ids, make_requests, stock_logprobs, with_lora
+from rlft.model.quantised import finish_loading
+from rlft.runtime.event_loop import EventLoop
+from tests.embedded.helpers import (
+    LONGROPE,
+    STOPS,
+    decode,
+    gaps,
+    ids,
+    make_requests,
+    next_turn,
+    stock_logprobs,
+    with_lora,
+)
 from tests.engines import generate, make_request, sync, under
-from tests.tiny import FAMILIES, SLIDING, VOCAB, make_model, make_tokenizer
+from tests.tiny import VOCAB, make_model, make_tokenizer, save_model
 
 TOKENIZER = make_tokenizer()
 UNEVEN = Sampling(max_tokens=12, temperature=0.7, stop_token_ids=STOPS)
-LINEAR_HEADS = dict(linear_num_key_heads=2, linear_num_value_heads=4, linear_key_head_dim=8, linear_value_head_dim=8)
-MORE_FAMILIES = {
-    "gpt2": {},
-    "gpt_oss": dict(SLIDING, num_local_experts=4, num_experts_per_tok=2),
-    "qwen3_5_text": dict(LINEAR_HEADS, layer_types=["linear_attention", "full_attention"]),
-    "mamba": {},
-}
+STATEFUL = ["lfm2", "mamba", "qwen3_5"]
 
 
 def sample(model, requests, sampling=UNEVEN):
@@ -34,14 +42,15 @@ def record_input_shapes(model):
     return shapes
 
 
-@pytest.mark.parametrize("family", [*FAMILIES, *MORE_FAMILIES])
-def test_every_family_samples_from_its_own_distribution_on_a_cache(family):
-    model, requests = make_model(family, **MORE_FAMILIES.get(family, {})), make_requests()
+@pytest.mark.parametrize("family", ["llama", *STATEFUL])
+def test_a_model_gets_the_paged_cache_unless_it_has_a_state(family, caplog):
+    model, requests = make_model(family), make_requests()
     engine = EmbeddedEngine(model, TOKENIZER)
     completions = generate(engine, requests, UNEVEN)
-    assert engine.decoder_type is CachedDecoder
+    assert engine.decoder_name == ("cached" if family in STATEFUL else "paged")
     assert gaps(model, requests, completions, UNEVEN.temperature).max() < 1e-4
     assert len({len(completion.token_ids) for completion in completions}) > 2
+    assert "Sampling will be slower" not in caplog.text
 
 
 def test_a_model_that_ignores_padding_gets_the_plain_decoder(caplog):
@@ -49,97 +58,110 @@ def test_a_model_that_ignores_padding_gets_the_plain_decoder(caplog):
     model, requests = AutoModelForCausalLM.from_config(config).eval(), make_requests(group=2)
     engine = EmbeddedEngine(model, TOKENIZER)
     completions = generate(engine, requests, UNEVEN)
-    assert engine.decoder_type is PlainDecoder
+    assert engine.decoder_name == "plain"
     assert "Sampling will be slower" in caplog.text
     assert gaps(model, requests, completions, UNEVEN.temperature).max() < 1e-4
 
 
 def test_a_silently_wrong_cache_is_noticed():
     model, requests = make_model(), make_requests(group=1)
-    model.register_forward_pre_hook(lambda _, args, kwargs: (args, kwargs | {"attention_mask": None}), with_kwargs=True)
+    forgotten = {"attention_mask": None, "position_ids": None}
+    model.register_forward_pre_hook(lambda _, args, kwargs: (args, kwargs | forgotten), with_kwargs=True)
     engine = EmbeddedEngine(model, TOKENIZER)
     assert gaps(model, requests, generate(engine, requests, UNEVEN), UNEVEN.temperature).max() < 1e-4
-    assert engine.decoder_type is PlainDecoder
+    assert engine.decoder_name == "plain"
 
 
-def test_samples_do_not_depend_on_order_split_or_decoder(monkeypatch):
+def test_samples_do_not_depend_on_order_split_or_decoder():
     model, requests = make_model(), make_requests()
     engine = EmbeddedEngine(model, TOKENIZER)
     together = ids(generate(engine, requests, UNEVEN))
     assert len(set(map(tuple, together))) == len(requests)
     assert ids(generate(engine, requests[::-1], UNEVEN)) == together[::-1]
     assert ids(generate(engine, requests[:4], UNEVEN) + generate(engine, requests[4:], UNEVEN)) == together
-    monkeypatch.setattr(batching, "MAX_ROWS", 2)
-    assert ids(generate(engine, requests, UNEVEN)) == together
-    assert ids(decode(PlainDecoder, model, requests, UNEVEN)) == together
+    for decoder_type in CachedDecoder, PlainDecoder:
+        assert ids(decode(decoder_type, model, requests, UNEVEN)) == together
 
 
-def test_prompts_are_read_once_and_finished_rows_leave():
-    model, requests = make_model(), make_requests()
+@pytest.mark.parametrize("family", ["llama", "lfm2"])
+def test_prompts_are_read_once_and_finished_samples_leave(family):
+    model, requests = make_model(family), make_requests()
     engine = EmbeddedEngine(model, TOKENIZER)
     assert generate(engine, [], UNEVEN) == []
     shapes = record_input_shapes(model)
     lengths = [len(tokens) for tokens in ids(generate(engine, requests, UNEVEN))]
-    assert shapes == [(3, 13)] + [(sum(n > step for n in lengths), 1) for step in range(1, max(lengths))]
+    going = [sum(length > step for length in lengths) for step in range(max(lengths))]
+    # The paged decoder makes a trial call, and leaves each prompt's last token to its samples.
+    expected = [1, 2 + 12, *going] if family == "llama" else [3 * 13, *going[1:]]
+    assert [rows * tokens for rows, tokens in shapes] == expected
 
 
 @pytest.mark.parametrize(("memory", "most_rows"), [(1, 1), (200_000, 8)])
-def test_batches_follow_free_memory(monkeypatch, memory, most_rows):
-    model, requests = make_model(), make_requests(lengths=(2, 3), group=8)
+def test_batches_on_the_models_own_cache_follow_free_memory(monkeypatch, memory, most_rows):
+    model, requests = make_model("lfm2"), make_requests(lengths=(2, 3), group=8)
     engine = EmbeddedEngine(model, TOKENIZER)
     together = generate(engine, requests, UNEVEN)
-    monkeypatch.setattr("rlft.engines.embedded.engine.free_bytes", lambda _: memory)
+    monkeypatch.setattr("rlft.engines.embedded.choice.free_bytes", lambda _: memory)
     shapes = record_input_shapes(model)
     assert ids(generate(engine, requests, UNEVEN)) == ids(together)
     assert most_rows / 2 <= max(rows for rows, _ in shapes) <= most_rows
 
 
-class InSegments(CachedDecoder):
-    shortest_segment = 2
-
-    def memory(self, batch):
-        return batch.rows * batch.sampling.max_tokens
-
-
-@given(seed=st.integers(0, 99), budget=st.integers(8, 55), word_end=st.integers(2, 7))
-@torch.no_grad()
-def test_rows_without_room_for_their_whole_length_go_in_segments_and_sample_the_same(seed, budget, word_end):
-    model, requests = make_model(num_hidden_layers=1), make_requests(lengths=(1, 2), group=2, seed=seed)
-    free = decode(CachedDecoder, model, requests[:1], Sampling(max_tokens=word_end))[0].token_ids
-    words = (TOKENIZER.decode(free[-2:]) or "none",)
-    sampling = Sampling(max_tokens=14, stop_token_ids=STOPS[:15], stop_words=words)
-    whole = batching.generate(InSegments(Forward(model)), under(sampling, requests), TOKENIZER, budget=56)
-    shapes = record_input_shapes(model)
-    in_segments = batching.generate(InSegments(Forward(model)), under(sampling, requests), TOKENIZER, budget)
-    assert shapes[:2] == [(2, 2), (sum(len(tokens) > 1 for tokens in ids(whole)), 1)]  # all rows start together
-    assert [(c.token_ids, c.finish_reason) for c in in_segments] == [(c.token_ids, c.finish_reason) for c in whole]
-    assert gaps(model, requests, in_segments).max() < 1e-4
-
-
-def test_a_batch_that_runs_out_of_memory_is_split():
+@pytest.mark.parametrize("family", ["llama", "lfm2"])
+def test_samples_go_on_in_less_memory_after_it_ran_out(family):
     def run_out(_, args):
-        if len(args[0]) > most_rows:
+        calls.append(1)
+        if len(calls) > 4 and args[0].numel() > most_tokens:
             raise torch.OutOfMemoryError
 
-    model, requests = make_model(), make_requests()
-    engine = EmbeddedEngine(model, TOKENIZER)
-    together = ids(generate(engine, requests, UNEVEN))
+    model, requests, calls = make_model(family), make_requests(lengths=(1, 2), group=12), []
+    engine, sampling = EmbeddedEngine(model, TOKENIZER), Sampling(max_tokens=6)
+    together = ids(generate(engine, requests, sampling))
     model.get_input_embeddings().register_forward_pre_hook(run_out)
-    most_rows = 2
-    assert ids(generate(engine, requests, UNEVEN)) == together
-    most_rows = 0
+    most_tokens = 20
+    assert ids(generate(engine, requests, sampling)) == together
+    most_tokens = 0
     with pytest.raises(RunError, match="Out of memory"):
-        generate(engine, requests, UNEVEN)
+        generate(engine, requests, sampling)
 
 
-def test_longrope_switches_for_each_row_at_its_own_length():
-    rope = dict(rope_type="longrope", rope_theta=100.0, short_factor=[1.0] * 8, long_factor=[4.0] * 8)
-    model = make_model("phi3", rope_parameters=rope, original_max_position_embeddings=16)
-    requests, sampling = make_requests(lengths=(3, 13, 18), group=2), Sampling(max_tokens=8)
+def test_no_cache_outlives_the_weights_that_made_it():
+    model, requests = make_model(), make_requests(lengths=(40,), group=2)
     engine = EmbeddedEngine(model, TOKENIZER)
-    cached = generate(engine, requests, sampling)
-    assert engine.decoder_type is CachedDecoder
-    assert ids(cached) == ids(decode(PlainDecoder, model, requests, sampling))
+    for _ in range(2):
+        sync(engine)
+        completions = generate(engine, requests, UNEVEN)
+        assert gaps(model, requests, completions, UNEVEN.temperature).max() < 1e-4
+        requests = [requests[0], next_turn(requests[1], completions[1])]
+        for parameter in model.parameters():
+            parameter.data += 0.05 * torch.randn_like(parameter)
+
+
+def test_a_later_turn_reads_only_what_is_new():
+    async def converse(request):
+        completions = [await engine.generate(request)]
+        second = replace(next_turn(request, completions[0]), sampling=UNEVEN)
+        return [request, second], [*completions, await engine.generate(second)]
+
+    model, requests = make_model(), under(UNEVEN, make_requests(lengths=(40, 50), group=2))
+    engine = EmbeddedEngine(model, TOKENIZER)
+    generate(engine, [], UNEVEN)
+    shapes = record_input_shapes(model)
+    with closing(EventLoop()) as loop:
+        engine.finish(clients := loop.start(map(converse, requests)))
+    asked, completions = (list(chain(*column)) for column in zip(*(each.result() for each in clients), strict=True))
+    assert sum(tokens for _, tokens in shapes) == 1 + 39 + 49 + 2 * 4 + sum(map(len, ids(completions)))
+    assert gaps(model, asked, completions, UNEVEN.temperature).max() < 1e-4
+
+
+def test_longrope_switches_for_each_sample_at_its_own_length():
+    model = make_model("phi3", rope_parameters=LONGROPE, original_max_position_embeddings=32)
+    requests, sampling = make_requests(lengths=(3, 25, 26, 34), group=2), Sampling(max_tokens=8)
+    engine = EmbeddedEngine(model, TOKENIZER)
+    completions, expected = generate(engine, requests, sampling), decode(PlainDecoder, model, requests, sampling)
+    assert engine.decoder_name == "paged"  # for the samples that stay short of the switch
+    assert ids(completions) == ids(expected)
+    torch.testing.assert_close(*([each.logprobs for each in one] for one in (completions, expected)), atol=1e-4, rtol=0)
 
 
 def test_a_stop_token_is_kept_and_a_cut_reply_gets_no_ending():
@@ -208,7 +230,7 @@ def test_lora_follows_every_update(family, options):
         for parameter in model.parameters():
             if parameter.requires_grad:
                 parameter.data += 0.05 * torch.randn_like(parameter)
-    assert engine.decoder_type is CachedDecoder
+    assert engine.decoder_name == "paged"
 
 
 def test_lora_is_merged_into_a_copy():
@@ -223,12 +245,21 @@ def test_lora_is_merged_into_a_copy():
     assert all(torch.equal(tensor, before[name]) for name, tensor in model.state_dict().items())
 
 
+def test_an_adapter_on_4_bit_weights_is_merged_into_plain_ones(tmp_path):
+    settings = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=torch.float32)
+    base = AutoModelForCausalLM.from_pretrained(save_model(tmp_path, "qwen2"), quantization_config=settings)
+    finish_loading(base, torch.float32, was_stored_quantised=False)
+    model, requests = with_lora(base), make_requests(group=1)
+    assert type(Forward(model).merged().model.model.layers[0].self_attn.q_proj) is torch.nn.Linear
+    assert gaps(model, requests, sample(model, requests), UNEVEN.temperature).max() < 1e-4
+
+
 def test_wide_layers_give_the_same_logprobs_and_are_left_as_they_were():
     model, requests = make_model("phi", intermediate_size=2048), make_requests()
     model.model.layers[0].mlp.fc1.bias.data.normal_()
     engine = EmbeddedEngine(model, TOKENIZER)
     assert gaps(model, requests, generate(engine, requests, UNEVEN), UNEVEN.temperature).max() < 1e-4
-    assert engine.decoder_type is CachedDecoder
+    assert engine.decoder_name == "paged"
     assert not any("forward" in vars(module) for module in model.modules())
 
 

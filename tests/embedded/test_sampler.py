@@ -17,7 +17,7 @@ ALMOST_ONE = 1 - 2**-24
 def test_frequencies_match_transformers_truncated_distribution(top_k, top_p):
     draws, logits = 40_000, torch.randn(1, 37, generator=torch.Generator().manual_seed(0))
     sampling = Sampling(max_tokens=1, temperature=0.8, top_k=top_k, top_p=top_p)
-    tokens, logprobs = sample(logits.expand(draws, -1), draw_uniforms([1], draws)[0], sampling)
+    tokens, logprobs = sample(logits.expand(draws, -1), torch.from_numpy(draw_uniforms(1, draws)), sampling)
     expected = TopPLogitsWarper(top_p)(None, TopKLogitsWarper(top_k or 37)(None, logits / 0.8))[0].softmax(-1)
     deviation = (tokens.bincount(minlength=37) - draws * expected).abs()
     assert (deviation <= 4.5 * (draws * expected).sqrt()).all()
@@ -32,7 +32,7 @@ def test_an_impossible_token_is_never_picked(possible, uniform):
 
 
 def test_a_stream_depends_only_on_its_seed():
-    assert torch.equal(draw_uniforms([3, 2**63 - 1], 9)[1, :4], draw_uniforms([2**63 - 1], 4)[0])
+    assert (draw_uniforms(2**63 - 1, 9)[:4] == draw_uniforms(2**63 - 1, 4)).all()
 
 
 @given(

@@ -20,7 +20,7 @@ from rlft.model import attention, checkpointing
 from rlft.model.checkpointing import Checkpointing
 from rlft.model.packing import ScoreRule, pack
 from rlft.model.policy import Policy
-from tests.embedded.helpers import decode, gaps, make_requests
+from tests.embedded.helpers import decode, gaps, make_requests, paged, run
 from tests.model.test_attention import groups
 from tests.model.test_families import make
 from tests.model.test_policy import (
@@ -72,6 +72,7 @@ def test_sampling_takes_memory_in_proportion(family, monkeypatch):
     monkeypatch.setattr(forward, "PIECE_PAIRS", 2**18)
     model, sampling = make_model(family, num_attention_heads=2), Sampling(max_tokens=2)
     assert growth(lambda length: decode(CachedDecoder, model, make_requests((length, 9), group=1), sampling)) < 4.5
+    assert growth(lambda length: run(paged(model), make_requests((length, 9), group=1), sampling)) < 4.5
 
 
 @pytest.mark.parametrize("family", FAMILIES)

@@ -64,7 +64,7 @@ def test_a_model_learns_to_use_the_calculator(recipe):
 @pytest.mark.gpu
 def test_it_learns_in_bfloat16_on_the_fused_decoder(recipe):
     trainer = assert_learns(recipe | {"torch_dtype": "bfloat16"}, fmean, 0.03)
-    assert trainer.source.collector.engine.decoder_type.__name__ == "FusedDecoder"
+    assert trainer.source.collector.engine.decoder_name == "fused"
 
 
 @pytest.mark.vllm

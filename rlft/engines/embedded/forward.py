@@ -22,6 +22,7 @@ from rlft.model.layers import rope_switch
 from rlft.model.lora import causal_lm, lora_layers
 from rlft.model.memory import cache_values, free_bytes
 from rlft.model.overrides import Override
+from rlft.model.transformers_private import attention_of
 from rlft.model.weights import gathered_copy, merged_weight
 
 OUT_OF_MEMORY = "Out of memory while sampling. Lower --max_completion_length or --max_length, or add GPUs."
@@ -66,7 +67,7 @@ class Forward:
         return self._call(input_ids, last, **inputs)
 
     def plain(self, token_ids: Sequence[int], last: int) -> Tensor:
-        """Logits [last, vocab] of one row, with no cache, mask or padding."""
+        """Logits [last, vocab] of one sample, with no cache, mask or padding."""
         return self(torch.tensor([token_ids], device=self.device), last, use_cache=False).logits[0, -last:]
 
     def finish(self) -> None:
@@ -87,13 +88,29 @@ class Forward:
 
     @property
     def logit_bytes(self) -> int:
-        """Per row: the sampler's fp32 copies of the logits, a sort's included."""
+        """Per sample: the sampler's fp32 copies of the logits, a sort's included."""
         return 40 * self.config.vocab_size
 
-    def piece_length(self, length: int) -> int:
-        """How many of a row's `length` tokens to read at once, since a mask or eager scores grow with both.
+    @property
+    def token_bytes(self) -> int:
+        """One layer's activations."""
+        return 32 * self.config.hidden_size * self.dtype.itemsize
 
-        Layers with a state may not go on from a cache by several tokens, and LongRoPE must see the row's end.
+    @cached_property
+    def rope_reach(self) -> int | None:
+        """The longest context with RoPE's usual frequencies, if a longer one changes those of all its positions."""
+        rope = getattr(self.config, "rope_parameters", None) or {}
+        for each in filter(lambda each: isinstance(each, dict), (rope, *rope.values())):  # it may vary by layer
+            if each.get("rope_type") == "longrope":
+                return each["original_max_position_embeddings"]
+            if each.get("rope_type") == "dynamic":
+                return self.config.max_position_embeddings - 1  # below which it goes back to them
+        return None
+
+    def piece_length(self, length: int) -> int:
+        """How many of a sample's `length` tokens to read at once, since a mask or eager scores grow with both.
+
+        Layers with a state may not go on from a cache by several tokens, and LongRoPE must see the sample's end.
         """
         can_split = self._only_attends and length <= (self._rope_switch or length)
         return min(length, max(SHORTEST_PIECE, PIECE_PAIRS // length)) if can_split else length
@@ -101,27 +118,32 @@ class Forward:
     def pass_bytes(self, rows: int, length: int, in_pieces: bool = False) -> int:
         """One layer's activations, with its scores if attention is eager, or else its mask if it needs one."""
         piece = self.piece_length(length) if in_pieces else length
-        eager = self.config._attn_implementation == "eager"
+        eager = attention_of(self.config) == "eager"
         per_pair = 12 * getattr(self.config, "num_attention_heads", 1) if eager else 6 * (rows > 1 or piece < length)
-        return rows * piece * (32 * self.config.hidden_size * self.dtype.itemsize + per_pair * length)
+        return rows * piece * (self.token_bytes + per_pair * length)
 
     def merged(self) -> "Forward":
-        """The same function without adapter layers or shards, where memory allows. Other weights are shared."""
+        """The same function without adapters, 4-bit weights under them or shards, where memory allows."""
         adapted = [layer for layer in lora_layers(self.model) if _is_mergeable(layer)]
         if self.sharded:  # gathering once is far cheaper than for every token
             size = sum(parameter.numel() * parameter.itemsize for parameter in self.model.parameters())
             fits = size <= GATHERED_SHARE[self.device.type] * free_bytes(self.device)
             can_merge = len(adapted) == len(list(lora_layers(self.model)))
             return self if self._on_any_rank(not (fits and can_merge)) else Forward(gathered_copy(self.model))
-        if not adapted or not self.has_whole_weights:
+        size = sum(layer.in_features * layer.out_features for layer in adapted) * self.dtype.itemsize
+        if not adapted or size > free_bytes(self.device) / 2:
             return self
-        if sum(layer.weight.nbytes for layer in adapted) > free_bytes(self.device) / 2:
-            return self
+        if not self.has_whole_weights and not getattr(self.model, "is_loaded_in_4bit", False):
+            return self  # 8-bit layers also round their inputs
         # deepcopy uses what it finds in the memo in place of a copy.
         memo: dict[int, Any] = {id(shared): shared for shared in chain(self.model.parameters(), self.model.buffers())}
         for layer in adapted:
-            memo[id(layer)] = plain = copy.deepcopy(layer.get_base_layer(), memo)
-            plain.weight = nn.Parameter(merged_weight(layer), requires_grad=False)
+            if hasattr((base := layer.get_base_layer()).weight, "quant_state"):
+                plain = nn.Linear(base.in_features, base.out_features, device="meta")
+                plain.bias = base.bias
+            else:
+                plain = copy.deepcopy(base, memo)
+            memo[id(layer)], plain.weight = plain, nn.Parameter(merged_weight(layer), requires_grad=False)
         return Forward(copy.deepcopy(self.model, memo))
 
     def faster_linears(self) -> Iterator[Override]:
@@ -140,7 +162,7 @@ class Forward:
         try:
             return self.model(input_ids=input_ids, **inputs)
         except torch.OutOfMemoryError as error:
-            if self.sharded:  # the other ranks wait inside this pass, so it cannot be tried again
+            if self.sharded:  # the other ranks wait inside this call, so it cannot be tried again
                 raise CollectiveError(OUT_OF_MEMORY) from error
             raise
 

@@ -1,20 +1,17 @@
 """From logits to tokens, in plain torch."""
 
 import math
-from collections.abc import Sequence
 
 import numpy as np
-import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
 from rlft.engines.engine import Sampling
 
 
-def draw_uniforms(seeds: Sequence[int], count: int) -> Tensor:
-    """[rows, count, 2] numbers in [0, 1). Each depends on its row's seed and its position, and on nothing else."""
-    streams = [np.random.default_rng(seed).random((count, 2), dtype=np.float32) for seed in seeds]
-    return torch.from_numpy(np.stack(streams))
+def draw_uniforms(seed: int, count: int) -> np.ndarray:
+    """[count, 2] numbers in [0, 1). Each depends on the seed and its position, and on nothing else."""
+    return np.random.default_rng(seed).random((count, 2), dtype=np.float32)
 
 
 def block_size(vocab: int) -> int:

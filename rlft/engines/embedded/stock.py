@@ -1,72 +1,76 @@
-"""Decoders that call the model's own forward, and so serve any causal LM."""
+"""Decoders for models whose state the paged cache cannot hold. They call the model's own forward."""
 
 import sys
+from bisect import bisect_right
+from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 from torch.nn.utils.rnn import pad_sequence
 
-from rlft.engines.embedded.batching import DecodeBatch, Decoding
 from rlft.engines.embedded.forward import Forward
+from rlft.engines.embedded.generation import Generation, Progress
 from rlft.engines.embedded.sampler import sample
 from rlft.model.layers import rope_switch
 
 
 class CachedDecoder:
-    """A left-padded prefill of the distinct prompts, then a token per call on the model's own cache."""
+    """A left-padded batch on the model's own cache. Finished samples leave it, but none can join it."""
 
-    shortest_segment = sys.maxsize  # reading long rows in one pass would take more memory than it frees
-
-    def __init__(self, forward: Forward) -> None:
-        self.forward = forward
-
-    def memory(self, batch: DecodeBatch) -> int:
-        forward, length = self.forward, batch.longest_prompt + batch.sampling.max_tokens
-        prefill = forward.pass_bytes(len(batch.prompts), batch.longest_prompt, in_pieces=True)
-        if length > (rope_switch(forward.config) or length):
-            if len(set(map(len, batch.prompts))) > 1:
-                return sys.maxsize  # the longest row sets the frequencies of all, so rows must be equally long
-            prefill = forward.pass_bytes(batch.rows, length)
-        # Half as much again for the copies that a growing cache and repeated heads make.
-        return prefill + batch.rows * (length * forward.cache_bytes * 3 // 2 + forward.logit_bytes)
-
-    def start(self, batch: DecodeBatch) -> Decoding:
-        return _CachedDecoding(self.forward, batch)
-
-
-class _CachedDecoding:
-    def __init__(self, forward: Forward, batch: DecodeBatch) -> None:
-        self.forward, self.sampling = forward, batch.sampling
+    def __init__(self, forward: Forward, budget: int) -> None:
+        self.forward, self.budget, self.rope_switch = forward, budget, rope_switch(forward.config)
+        self.batch: list[Generation] = []
         self.cache: Any = None
-        self.rope_switch = rope_switch(forward.config)
-        prompts = [torch.tensor(prompt) for prompt in batch.prompts]
+
+    def advance(self, unfinished: Sequence[Generation]) -> Progress:
+        if going := [row for row, each in enumerate(self.batch) if not each.finish_reason]:
+            if len(going) < len(self.batch):
+                self.batch = [self.batch[row] for row in going]
+                self._select(going)
+            return _sample(self.batch, self._go_on())
+        waiting = sorted(unfinished, key=lambda each: len(each.token_ids))  # less padding
+        count = bisect_right(range(1, len(waiting) + 1), self.budget, lo=1, key=lambda n: self._memory(waiting[:n]))
+        self.batch = waiting[:count]
+        return _sample(self.batch, self._start())
+
+    def _memory(self, batch: Sequence[Generation]) -> int:
+        forward, lengths = self.forward, {len(each.token_ids) for each in batch}
+        length = max(lengths) + max(each.limit - len(each.token_ids) for each in batch)
+        prompts = len({each if each.logprobs else each.request.prefix for each in batch})
+        prefill = forward.pass_bytes(prompts, max(lengths), in_pieces=True)
+        if length > (self.rope_switch or length):
+            if len(lengths) > 1:
+                return sys.maxsize  # the longest sample sets the frequencies of all, so they must be equally long
+            prefill = forward.pass_bytes(len(batch), length)
+        # Half as much again for the copies that a growing cache and repeated heads make.
+        return prefill + len(batch) * (length * forward.cache_bytes * 3 // 2 + forward.logit_bytes)
+
+    def _start(self) -> Tensor:
+        """Read each distinct prompt once."""
+        index: dict[tuple[int, ...], int] = {}
+        rows = [index.setdefault(tuple(each.token_ids), len(index)) for each in self.batch]
+        prompts, self.cache = [torch.tensor(prompt) for prompt in index], None
         self.ids, self.mask = (
-            pad_sequence(rows, batch_first=True, padding_side="left").to(forward.device)
-            for rows in (prompts, [torch.ones_like(prompt) for prompt in prompts])
+            pad_sequence(each, batch_first=True, padding_side="left").to(self.forward.device)
+            for each in (prompts, [torch.ones_like(prompt) for prompt in prompts])
         )
-        self.logits = self._read(0)
-        self._select(torch.tensor(batch.prompt_of_row, device=forward.device))
-        self.uniforms = batch.uniforms(forward.device)
-
-    def advance(self, position: int) -> tuple[Tensor, Tensor]:
-        if position:
-            if self.ids.shape[1] - 1 == self.rope_switch:
-                self.cache = None  # its keys were rotated with the old frequencies
-            self.logits = self._read(0 if self.cache is None else self.ids.shape[1] - 1)
-        tokens, logprobs = sample(self.logits, self.uniforms[:, position], self.sampling)
-        self.ids, self.mask = torch.cat([self.ids, tokens[:, None]], 1), pad(self.mask, (0, 1), value=1)
-        return tokens[:, None], logprobs[:, None]
-
-    def keep(self, rows: Tensor) -> None:
-        rows = rows.to(self.forward.device)
+        logits = self._read(0)
         self._select(rows)
-        self.uniforms = self.uniforms[rows]
+        return logits[rows]
 
-    def _select(self, rows: Tensor) -> None:
-        self.cache.reorder_cache(rows)
-        self.ids, self.mask, self.logits = self.ids[rows], self.mask[rows], self.logits[rows]
+    def _go_on(self) -> Tensor:
+        tokens = torch.tensor([each.token_ids[-1:] for each in self.batch], device=self.forward.device)
+        self.ids, self.mask = torch.cat([self.ids, tokens], 1), pad(self.mask, (0, 1), value=1)
+        if self.ids.shape[1] - 1 == self.rope_switch:
+            self.cache = None  # its keys were rotated with the old frequencies
+        return self._read(0 if self.cache is None else self.ids.shape[1] - 1)
+
+    def _select(self, rows: list[int]) -> None:
+        self.cache.reorder_cache(torch.tensor(rows, device=self.forward.device))
+        self.ids, self.mask = self.ids[rows], self.mask[rows]
 
     def _read(self, start: int) -> Tensor:
         """Add the ids from `start` on to the cache, and return the logits after the last."""
@@ -82,33 +86,16 @@ class _CachedDecoding:
 
 
 class PlainDecoder:
-    """No cache and no padding: every token reads its whole row again. The reference, and the last resort."""
+    """No cache and no padding: every token reads its whole sample again. The reference, and the last resort."""
 
-    shortest_segment = sys.maxsize  # it reserves nothing
-
-    def __init__(self, forward: Forward) -> None:
+    def __init__(self, forward: Forward, budget: int) -> None:
         self.forward = forward
 
-    def memory(self, batch: DecodeBatch) -> int:
-        length = batch.longest_prompt + batch.sampling.max_tokens
-        return self.forward.pass_bytes(1, length) + batch.rows * self.forward.logit_bytes
-
-    def start(self, batch: DecodeBatch) -> Decoding:
-        return _PlainDecoding(self.forward, batch)
+    def advance(self, unfinished: Sequence[Generation]) -> Progress:
+        return _sample(unfinished[:1], self.forward.plain(unfinished[0].token_ids, last=1))
 
 
-class _PlainDecoding:
-    def __init__(self, forward: Forward, batch: DecodeBatch) -> None:
-        self.forward, self.sampling = forward, batch.sampling
-        self.rows = [list(batch.prompts[prompt]) for prompt in batch.prompt_of_row]
-        self.uniforms = batch.uniforms(forward.device)
-
-    def advance(self, position: int) -> tuple[Tensor, Tensor]:
-        logits = torch.cat([self.forward.plain(row, last=1) for row in self.rows])
-        tokens, logprobs = sample(logits, self.uniforms[:, position], self.sampling)
-        for row, token in zip(self.rows, tokens.tolist(), strict=True):
-            row.append(token)
-        return tokens[:, None], logprobs[:, None]
-
-    def keep(self, rows: Tensor) -> None:
-        self.rows, self.uniforms = [self.rows[row] for row in rows], self.uniforms[rows]
+def _sample(batch: Sequence[Generation], logits: Tensor) -> Progress:
+    uniforms = torch.from_numpy(np.concatenate([each.uniforms(len(each.token_ids), 1) for each in batch]))
+    tokens, logprobs = sample(logits, uniforms.to(logits.device), batch[0].sampling)
+    return list(zip(batch, tokens[:, None].tolist(), logprobs[:, None].tolist(), strict=True))

@@ -62,7 +62,7 @@ def _narrow(
     """Move the row's key up to the last round's highest edge that met the goal, and weigh one chunk from there."""
     EDGES: tl.constexpr = 2**BITS
     ROUNDS: tl.constexpr = 32 // BITS
-    row, chunk = tl.program_id(0), tl.program_id(1)
+    row, chunk = tl.program_id(0).to(tl.int64), tl.program_id(1)
     edge, every_chunk = tl.arange(0, EDGES), tl.arange(0, CHUNKS)[:, None]
     weights += row * ROUNDS * chunks * EDGES
     keys += row * ROUNDS

@@ -1,8 +1,7 @@
-"""A decoding step is hundreds of kernels of a few microseconds each. These helpers close the gaps between them."""
+# mypy: allow-untyped-defs
+"""What the kernels share. A decoding step is hundreds of short ones, so the gaps between them count."""
 
-from collections.abc import Callable
 from functools import cache
-from typing import Any
 
 import torch
 import triton
@@ -35,29 +34,15 @@ def shared_memory(device: torch.device) -> int:
     return triton.runtime.driver.active.utils.get_device_properties(device.index)["max_shared_mem"]
 
 
-def capture(step: Callable[[], None], device: torch.device) -> Callable[[], None]:
-    """Run `step` once, which compiles its kernels, and return a function that repeats it with a single launch."""
-    step()
-    if device.type != "cuda":
-        return step
-    stream, anchor = _workspace(device)
-    return _record(step, stream, anchor.pool()).replay
+@triton.jit
+def sum_parts(pointers, mask, stride, PARTS: tl.constexpr):
+    """Finish a product that was split over its inner dimension."""
+    total = tl.load(pointers, mask, 0.0).to(tl.float32)
+    for part in tl.static_range(1, PARTS):
+        total += tl.load(pointers + part * stride, mask, 0.0)
+    return total
 
 
-@cache
-def _workspace(device: torch.device) -> tuple[torch.cuda.Stream, torch.cuda.CUDAGraph]:
-    """A stream, and a graph that keeps one small memory pool alive. A new pool for each graph would never be reused."""
-    stream = torch.cuda.Stream(device)
-    return stream, _record(lambda: torch.zeros(1, device=device), stream, torch.cuda.graph_pool_handle())
-
-
-def _record(step: Callable[[], object], stream: torch.cuda.Stream, pool: Any) -> torch.cuda.CUDAGraph:
-    # Not torch.cuda.graph, which waits for the device and empties the trainer's allocator cache.
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.stream(stream):
-        graph.capture_begin(pool, capture_error_mode="thread_local")  # rewards may use the GPU from other threads
-        try:
-            step()
-        finally:
-            graph.capture_end()
-    return graph
+@triton.jit
+def tanh(x):
+    return 2 * tl.sigmoid(2 * x) - 1

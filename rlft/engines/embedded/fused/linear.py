@@ -1,5 +1,5 @@
 # mypy: allow-untyped-defs
-"""Products of a few rows with large weights, and the residual norm that follows them.
+"""Products of a few rows with large weights.
 
 Such a product is bound by reading its weight. A narrow weight has too few tiles to keep the device busy, so its inner
 dimension is split as well. The fp32 parts are added up by the next kernel, in a fixed order.
@@ -11,44 +11,59 @@ from typing import Any
 import torch
 import triton
 import triton.language as tl
-from torch import Tensor
+from torch import Tensor, nn
 
-from rlft.engines.embedded.fused.launch import await_inputs, overlap, shared_memory
+from rlft.engines.embedded.fused.launch import await_inputs, overlap, shared_memory, tanh
 from rlft.hardware import processors
 
 BLOCK_OUTPUTS = 64
 MAX_PARTS = 8
+MOST_ROWS = 128  # beyond which cuBLAS is faster
+ACTIVATIONS = ("silu", "gelu_pytorch_tanh")
 
 
-def linear(x: Tensor, weight: Tensor, bias: Tensor | None, scale: float = 1.0, out: Tensor | None = None) -> Tensor:
-    """fp32 parts [parts, rows, outputs] that sum to scale * (x @ weight.T + bias), or that one part in `out`."""
-    if out is None:
-        _, tiles, depth = _tiling(x, weight, gated=False)
-        parts = min(processors(x.device) // math.prod(tiles), triton.cdiv(x.shape[1], 3 * depth), MAX_PARTS)
-        out = x.new_empty(max(parts, 1), len(x), len(weight), dtype=torch.float32)
-    _launch(x, weight, None, bias, out, scale)
+class Linear:
+    """Layers that read the same inputs, as one. It copies plain ones to join them, and calls any others as they are."""
+
+    def __init__(self, *layers: Any, may_copy: bool = True) -> None:
+        self.layers, self.weight, self.bias = layers, None, None
+        if may_copy and all(type(layer) is nn.Linear for layer in layers):
+            self.weight = _joined([layer.weight for layer in layers])
+            self.bias = None if layers[0].bias is None else _joined([layer.bias for layer in layers])
+
+    def __call__(self, x: Tensor, scale: float = 1.0) -> Tensor:
+        """Parts [parts, rows, outputs] that sum to `scale` times the layers' outputs."""
+        if self.weight is None:
+            whole = _joined([layer(x) for layer in self.layers], 1)
+        elif len(x) > MOST_ROWS:
+            whole = nn.functional.linear(x, self.weight, self.bias)
+        else:
+            _, tiles, depth = _tiling(x, self.weight, gated=False)
+            count = min(processors(x.device) // math.prod(tiles), triton.cdiv(x.shape[1], 3 * depth), MAX_PARTS)
+            parts = x.new_empty(max(count, 1), len(x), len(self.weight), dtype=torch.float32)
+            _launch(x, self.weight, None, self.bias, parts, scale)
+            return parts
+        return (whole if scale == 1 else whole * scale)[None]
+
+
+def write_logits(x: Tensor, head: nn.Linear, scale: float, softcap: float | None, out: Tensor) -> None:
+    _launch(x, head.weight, None, head.bias, out[None], scale, softcap)
+
+
+def gated(x: Tensor, gate: Linear, up: Linear, activation: str) -> Tensor:
+    """activation(gate(x)) * up(x), for layers without a bias."""
+    if len(x) <= MOST_ROWS and gate.weight is not None and up.weight is not None:
+        out = x.new_empty(len(x), len(gate.weight))
+        _launch(x, gate.weight, up.weight, None, out[None], 1.0, activation=activation)
+        return out
+    gates, ups = (parts[0] if len(parts) == 1 else parts.sum(0) for parts in (gate(x), up(x)))
+    out = torch.empty_like(gates, dtype=x.dtype)
+    _gate[(triton.cdiv(out.numel(), 2048),)](gates, ups, out, out.numel(), activation, 2048, **overlap(x.device))
     return out
 
 
-def swiglu(x: Tensor, gate: Tensor, up: Tensor) -> Tensor:
-    """silu(x @ gate.T) * (x @ up.T), from the two weights where they lie."""
-    out = x.new_empty(1, len(x), len(gate))
-    _launch(x, gate, up, None, out, 1.0)
-    return out[0]
-
-
-def add_and_norm(residual: Tensor, parts: Tensor, norm: Any) -> Tensor:
-    """Add parts [parts, rows, width] to the fp32 residual [rows, width] in place, and return its RMS norm."""
-    rows, width = residual.shape
-    out = torch.empty_like(residual, dtype=norm.weight.dtype)
-    _add_and_norm[(rows,)](
-        *(residual, parts, norm.weight, out, parts.stride(0), width, norm.variance_epsilon),
-        PARTS=len(parts),
-        BLOCK=triton.next_power_of_2(width),
-        num_warps=16,
-        **overlap(out.device),
-    )
-    return out
+def _joined(tensors: list[Tensor], dim: int = 0) -> Tensor:
+    return torch.cat(tensors, dim) if len(tensors) > 1 else tensors[0]
 
 
 def _tiling(x: Tensor, weight: Tensor, gated: bool) -> tuple[int, tuple[int, int], int]:
@@ -58,14 +73,24 @@ def _tiling(x: Tensor, weight: Tensor, gated: bool) -> tuple[int, tuple[int, int
     return block, tiles, (256 if block <= (16 if gated else 64) else 128) // x.itemsize
 
 
-def _launch(x: Tensor, weight: Tensor, up: Tensor | None, bias: Tensor | None, out: Tensor, scale: float) -> None:
+def _launch(
+    x: Tensor,
+    weight: Tensor,
+    up: Tensor | None,
+    bias: Tensor | None,
+    out: Tensor,
+    scale: float,
+    softcap: float | None = None,
+    activation: str | None = None,
+) -> None:
     block, tiles, depth = _tiling(x, weight, gated=up is not None)
     stage_bytes = (block + BLOCK_OUTPUTS * (1 if up is None else 2)) * depth * x.itemsize
     stages = shared_memory(x.device) // stage_bytes
     # A program with a processor to itself needs a deep pipeline to hide its loads. Otherwise two should fit on one.
     stages = min(stages, 6) if math.prod(tiles) * len(out) <= processors(x.device) else min(stages // 2, 4)
     _product[*tiles, len(out)](
-        *(x, weight, up, bias, out, len(x), *weight.shape, scale),
+        *(x, weight, up, bias, out, len(x), *weight.shape, scale, softcap),
+        ACTIVATION=activation,
         BLOCK_ROWS=block,
         BLOCK_OUTPUTS=BLOCK_OUTPUTS,
         DEPTH=depth,
@@ -76,7 +101,7 @@ def _launch(x: Tensor, weight: Tensor, up: Tensor | None, bias: Tensor | None, o
 
 @triton.jit
 def _product(
-    x, weight, up, bias, out, rows, outputs, inputs, scale,
+    x, weight, up, bias, out, rows, outputs, inputs, scale, softcap, ACTIVATION: tl.constexpr,
     BLOCK_ROWS: tl.constexpr, BLOCK_OUTPUTS: tl.constexpr, DEPTH: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     row = tl.program_id(0) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)
@@ -99,30 +124,24 @@ def _product(
         if up is not None:
             up_total = tl.dot(tl.load(up + offsets, inside, 0.0), x_tile, up_total, input_precision="ieee")
     if up is not None:
-        total *= tl.sigmoid(total) * up_total
+        total = _activate(total, ACTIVATION) * up_total
     if bias is not None:
         total += tl.load(bias + output, (output < outputs) & (part == 0), 0.0).to(tl.float32)[:, None]
-    targets = out + (part * rows + row[None, :]) * outputs + output[:, None]
-    tl.store(targets, total * scale, (row[None, :] < rows) & (output[:, None] < outputs))
+    total *= scale
+    if softcap is not None:
+        total = tanh(total / softcap) * softcap
+    targets = out + (part * rows + row[None, :]).to(tl.int64) * outputs + output[:, None]
+    tl.store(targets, total, (row[None, :] < rows) & (output[:, None] < outputs))
 
 
 @triton.jit
-def sum_parts(pointers, mask, stride, PARTS: tl.constexpr):
-    total = tl.load(pointers, mask, 0.0).to(tl.float32)
-    for part in tl.static_range(1, PARTS):
-        total += tl.load(pointers + part * stride, mask, 0.0)
-    return total
+def _activate(x, ACTIVATION: tl.constexpr):
+    return x * tl.sigmoid(x if ACTIVATION == "silu" else 1.5957691216057308 * (x + 0.044715 * x * x * x))
 
 
 @triton.jit
-def _add_and_norm(
-    residual, parts, weight, out, stride, width, epsilon,
-    PARTS: tl.constexpr, BLOCK: tl.constexpr, OVERLAP: tl.constexpr
-):  # fmt: skip
-    column = tl.arange(0, BLOCK)
-    offsets, inside = tl.program_id(0) * width + column, column < width
-    gain = tl.load(weight + column, inside, 0.0).to(tl.float32)
+def _gate(gates, ups, out, count, ACTIVATION: tl.constexpr, BLOCK: tl.constexpr, OVERLAP: tl.constexpr):
+    index = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     await_inputs(OVERLAP)
-    hidden = tl.load(residual + offsets, inside, 0.0) + sum_parts(parts + offsets, inside, stride, PARTS)
-    tl.store(residual + offsets, hidden, inside)
-    tl.store(out + offsets, hidden * tl.rsqrt(tl.sum(hidden * hidden) / width + epsilon) * gain, inside)
+    gate, up = tl.load(gates + index, index < count).to(tl.float32), tl.load(ups + index, index < count)
+    tl.store(out + index, _activate(gate, ACTIVATION) * up, index < count)

@@ -1,93 +1,133 @@
-"""One decoding step of a family's layers, on the model's own weights."""
+"""A family's layers on the sampler's kernels, with the model's own weights."""
 
-from collections.abc import Sequence
-from typing import Any, cast
+from typing import Any
 
 import torch
-from torch import Tensor
+import triton
+from peft.utils import AuxiliaryTrainingWrapper
+from torch import Tensor, nn
 
 from rlft.engines.embedded.forward import Forward
-from rlft.engines.embedded.fused.attention import attend, rotate_and_store
-from rlft.engines.embedded.fused.linear import add_and_norm, linear, swiglu
-from rlft.hardware import gpu_generation
-from rlft.model.families import Attention, Ops, family_of
-from rlft.model.families.granite import Granite
-from rlft.model.families.llama import Llama
-from rlft.model.families.mistral import Mistral
-from rlft.model.lora import lora_layers
+from rlft.engines.embedded.fused import delta_net
+from rlft.engines.embedded.fused.attention import attend
+from rlft.engines.embedded.fused.linear import ACTIVATIONS, Linear, gated, write_logits
+from rlft.engines.embedded.fused.norm import add_and_norm
+from rlft.engines.embedded.fused.rotary import rotate_and_store
+from rlft.engines.embedded.fused.sampler import sample
+from rlft.engines.embedded.paged.attention import Scoring
+from rlft.engines.embedded.paged.batch import Batch
+from rlft.engines.embedded.paged.pool import AttentionPool, Heads, Pool, StatePool
+from rlft.engines.embedded.paged.primitives import Primitives
+from rlft.model.families import Attention, DeltaNet, family_of
+from rlft.model.memory import free_bytes
+
+KERNELS = Primitives(attend, sample, page_tokens=64, are_kernels=True)
 
 
 def is_supported(forward: Forward) -> bool:
-    model, config = forward.model, forward.config
-    if config.model_type not in (*Llama.model_types, *Mistral.model_types, *Granite.model_types):
+    model, family = forward.model, family_of(forward.model)
+    if not family.has_layer or forward.sharded:
         return False
-    if not family_of(model).has_layer:
-        return False
+    layers = model.get_decoder().layers
     return (
-        forward.has_whole_weights
-        and not any(lora_layers(model))
-        and model.model.layers[0].self_attn.head_dim in (16, 32, 64, 128)
-        and config.rope_parameters["rope_type"] not in ("dynamic", "longrope")  # these depend on the row's length
-        and config.hidden_act == "silu"
-        and not getattr(config, "mlp_bias", False)
-        and (not any(hasattr(layer.mlp, "experts") for layer in model.model.layers) or _experts_stay_on_device(forward))
+        type(model.get_output_embeddings()) is nn.Linear
+        and not any(isinstance(module, AuxiliaryTrainingWrapper) for module in model.modules())
+        and (family.activation in ACTIVATIONS or all(hasattr(layer.mlp, "router") for layer in layers))
+        and not getattr(forward.config, "mlp_bias", False)
+        and all(_has_kernels(family.mixer(layer)) for layer in layers)
     )
 
 
-def _experts_stay_on_device(forward: Forward) -> bool:
-    """Experts run as transformers wrote them. A graph can hold that only where the host never reads the routing."""
-    grouped = forward.config._experts_implementation == "grouped_mm" and forward.dtype == torch.bfloat16
-    return grouped and gpu_generation(forward.device) == 9
+def _has_kernels(mixer: Attention | DeltaNet) -> bool:
+    sizes = (mixer.size,) if isinstance(mixer, Attention) else (mixer.key_size, mixer.value_size)
+    fits = isinstance(mixer, Attention) or mixer.taps == delta_net.TAPS
+    return fits and all(size == triton.next_power_of_2(size) for size in sizes)
 
 
 class FusedModel:
-    """The sampler's operations. It copies only the Q, K and V weights, to join them."""
+    """The sampler's `Ops`. An update is [parts, tokens, width], and the residual is fp32."""
 
     def __init__(self, forward: Forward) -> None:
-        self.family, self.backbone, self.head = family_of(forward.model), forward.model.model, forward.model.lm_head
-        self.qkv = [_joined_qkv(layer.self_attn) for layer in self.backbone.layers]
+        self.primitives = KERNELS
+        self.forward, self.dtype, self.family = forward, forward.dtype, family_of(forward.model)
+        self.decoder, self.head = forward.model.get_decoder(), forward.model.get_output_embeddings()
+        self.vocab = self.head.out_features
+        self._pools: dict[Any, Pool] = {}
+        self._places: list[tuple[Any, int]] = []  # each layer's pool, and its tensor there
+        self._mixers = [self.family.mixer(layer) for layer in self.decoder.layers]
+        for mixer in self._mixers:
+            self._places.append(self._place(mixer))
+        inputs = [_input_layers(mixer) for mixer in self._mixers]
+        size = sum(weight.nbytes for layers in inputs for layer in layers for weight in layer.parameters())
+        may_copy = size <= free_bytes(forward.device) / 2
+        self._inputs = [Linear(*layers, may_copy=may_copy) for layers in inputs]
+        self._rotations: dict[tuple[str | None, int], Tensor] = {}
+        self.pools = list(self._pools.values())
 
-    def rotary(self, length: int) -> tuple[Tensor, Tensor]:
-        """fp32 cosines and sines, [length, head_dim] each."""
-        positions = torch.arange(length, device=self.head.weight.device)[None]
-        cos, sin = self.backbone.rotary_emb(positions.float(), positions)
-        return cos[0].contiguous(), sin[0].contiguous()
+    def prepare(self, length: int) -> None:
+        positions = torch.arange(min(length, self.forward.rope_reach or length), device=self.forward.device)[None]
+        for kind, rotated in {(each.rotary, each.rotated) for each in self._mixers if isinstance(each, Attention)}:
+            halves = [each[0, :, : rotated // 2] for each in self.family.rotary(self.decoder, positions, kind)]
+            self._rotations[kind, rotated] = torch.cat(halves, 1)
 
-    def step(
-        self, tokens: Tensor, layout: Tensor, caches: Sequence[Tensor], rotary: tuple[Tensor, Tensor], logits: Tensor
-    ) -> None:
-        """Read tokens [rows] into the caches, and write the next token's fp32 logits [1, rows, vocab]."""
-        update = self.backbone.embed_tokens(tokens)[None].float() * self.family.embedding_scale
-        residual, ops = torch.zeros_like(update[0]), cast(Ops, self)  # it has those that these families use
-        for layer, cache in zip(self.backbone.layers, caches, strict=True):
-            residual, update = self.family.layer(ops, layer, residual, update, (cache, layout, rotary))
-        linear(
-            self.add_and_norm(self.backbone.norm, residual, update)[1],
-            self.head.weight,
-            None,
-            self.family.logit_scale,
-            logits,
-        )
+    def __call__(self, batch: Batch, logits: Tensor | None = None) -> None:
+        family, decoder = self.family, self.decoder
+        embeddings = decoder.embed_tokens(batch.tokens)
+        inputs = family.layer_inputs(decoder, batch.tokens, embeddings)
+        residual, update = embeddings.float() * family.embedding_scale, None
+        for layer, own in zip(decoder.layers, inputs, strict=True):
+            residual, update = family.layer(self, layer, residual, update, batch, *own)
+        if logits is not None:
+            _, normed = self.add_and_norm(decoder.norm, residual, update)
+            write_logits(normed, self.head, family.logit_scale, family.logit_softcap, logits)
 
-    def add_and_norm(self, norm: Any, residual: Tensor, update: Any) -> tuple[Tensor, Tensor]:
-        return residual, add_and_norm(residual, update.view(-1, *residual.shape), norm)
+    def add_and_norm(self, norm: Any, residual: Tensor, update: Tensor | None) -> tuple[Tensor, Tensor]:
+        return residual, self.norm(norm, residual) if update is None else self.norm(norm, update, residual)
 
-    def attend(self, attention: Attention, normed: Tensor, context: Any) -> Tensor:
-        (cache, layout, rotary), module = context, self.backbone.layers[attention.index].self_attn
-        queries = rotate_and_store(linear(normed, *self.qkv[attention.index]), cache, layout, rotary, module)
-        return attend(queries, cache, layout, attention.scale, attention.window)
+    def norm(self, norm: Any, update: Tensor, residual: Tensor | None = None) -> Tensor:
+        parts = update.reshape(-1, *update.shape[-2:])
+        return add_and_norm(residual, parts, norm.weight, self.family.norm_constants(norm), self.dtype)
+
+    def total(self, update: Tensor) -> Tensor:
+        return update.sum(0)
+
+    def attend(self, attention: Attention, normed: Tensor, context: Batch) -> Tensor:
+        place, qkv = self._places[attention.index], self._inputs[attention.index](normed)
+        constants = self.family.norm_constants(attention.q_norm) if attention.q_norm else (0.0, 0.0)
+        rotations = self._rotations[attention.rotary, attention.rotated]
+        queries = rotate_and_store(qkv, attention, constants, rotations, *place, context)
+        scoring = Scoring(attention.scale, attention.softcap, attention.sink_owner and attention.sink_owner.sinks)
+        return attend(queries, *place, context, scoring).flatten(1)
+
+    def recur(self, net: DeltaNet, normed: Tensor, context: Batch) -> Tensor:
+        return delta_net.recur(self._inputs[net.index](normed), net, *self._places[net.index], context, self.dtype)
 
     def linear(self, layer: Any, inputs: Tensor, scale: float = 1.0) -> Tensor:
-        return linear(inputs, layer.weight, layer.bias, scale)
+        return Linear(layer)(inputs.contiguous(), scale)
 
     def mlp(self, mlp: Any, inputs: Tensor, scale: float = 1.0) -> Tensor:
-        return self.linear(mlp.down_proj, swiglu(inputs, mlp.gate_proj.weight, mlp.up_proj.weight), scale)
+        inner = gated(inputs, Linear(mlp.gate_proj), Linear(mlp.up_proj), self.family.activation)
+        return self.linear(mlp.down_proj, inner, scale)
 
     def experts(self, experts: Any, inputs: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
         return experts(inputs, chosen, weights)
 
+    def _place(self, mixer: Attention | DeltaNet) -> tuple[Any, int]:
+        device = self.forward.device
+        pool: Any
+        if isinstance(mixer, DeltaNet):
+            pool = self._pools.setdefault(None, StatePool(device))
+            return pool, delta_net.add_states(pool, mixer)
+        if mixer.source is not None:
+            return self._places[mixer.source]
+        heads = Heads(mixer.heads, mixer.kv_heads, mixer.size, self.dtype)
+        pool = self._pools.setdefault(
+            (heads, mixer.window), AttentionPool(heads, mixer.window, KERNELS.page_tokens, device)
+        )
+        return pool, pool.add_layer()
 
-def _joined_qkv(attention: Any) -> tuple[Tensor, Tensor | None]:
-    projections = (attention.q_proj, attention.k_proj, attention.v_proj)
-    bias = None if attention.q_proj.bias is None else torch.cat([projection.bias for projection in projections])
-    return torch.cat([projection.weight for projection in projections]), bias
+
+def _input_layers(mixer: Attention | DeltaNet) -> list[nn.Module]:
+    if isinstance(mixer, DeltaNet):
+        return [getattr(mixer.module, f"in_proj_{name}") for name in ("qkv", "z", "b", "a")]
+    return [mixer.q_proj] if mixer.source is not None else [mixer.q_proj, mixer.k_proj, mixer.v_proj or mixer.k_proj]

@@ -45,7 +45,7 @@ def _log_mass(scores):
 
 @triton.jit
 def _weigh_blocks(logits, cutoffs, log_masses, vocab, blocks, scale, SIZE: tl.constexpr, COUNT: tl.constexpr):
-    row = tl.program_id(0)
+    row = tl.program_id(0).to(tl.int64)
     block = tl.program_id(1) * COUNT + tl.arange(0, COUNT)[:, None]
     token = block * SIZE + tl.arange(0, SIZE)[None, :]
     x = tl.load(logits + row * vocab + token, token < vocab, -float("inf"))
@@ -64,7 +64,7 @@ def _pick(scores, uniform):
 
 @triton.jit(do_not_specialize=["uniforms"])  # an odd number of rows moves their alignment
 def _pick_token(logits, cutoffs, log_masses, vocab, blocks, scale, uniforms, tokens, logprobs, SIZE: tl.constexpr):
-    row, index = tl.program_id(0), tl.arange(0, SIZE)  # there are at most SIZE blocks
+    row, index = tl.program_id(0).to(tl.int64), tl.arange(0, SIZE)  # there are at most SIZE blocks
     pair = log_masses + 2 * (row * blocks + index)
     log_total = tl.sum(_log_mass(tl.load(pair, index < blocks, -float("inf"))))
     block = _pick(tl.load(pair + 1, index < blocks, -float("inf")), tl.load(uniforms + 2 * row))

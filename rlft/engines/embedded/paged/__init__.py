@@ -1,0 +1,1 @@
+"""Continuous batching over a paged cache, for any model that can read and write one."""

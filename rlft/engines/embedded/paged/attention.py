@@ -1,0 +1,58 @@
+"""Attention over a paged cache in plain torch: for devices without Triton, and the kernel's reference."""
+
+from dataclasses import dataclass
+from itertools import pairwise
+
+import torch
+from torch import Tensor
+
+from rlft.engines.embedded.paged.batch import Batch
+from rlft.engines.embedded.paged.pool import AttentionPool
+
+BLOCK = 256  # of a prompt's queries at once, so that memory grows only with the keys
+
+
+@dataclass(frozen=True)
+class Scoring:
+    """See `rlft.model.families.Attention`."""
+
+    scale: float
+    softcap: float | None = None
+    sinks: Tensor | None = None
+
+
+def attend(queries: Tensor, pool: AttentionPool, layer: int, batch: Batch, scoring: Scoring) -> Tensor:
+    """[tokens, heads, size], like the queries. Their own keys are already in the cache."""
+    cache, table = pool.tensors[layer], batch.tables[pool]
+    if batch.decodes:
+        return _attend(queries[:, None], batch.positions[:, None], _gather(cache, table), pool.window, scoring)[:, 0]
+    outputs = []
+    for span, (first, end) in enumerate(pairwise(batch.bounds.tolist())):
+        length = int(batch.positions[end - 1]) + 1
+        states = _gather(cache, table[span, None, : pool.pages_for(length)])
+        for block in (slice(start, min(start + BLOCK, end)) for start in range(first, end, BLOCK)):
+            seen = states[:, :, : length - (end - block.stop)]
+            outputs.append(_attend(queries[None, block], batch.positions[None, block], seen, pool.window, scoring)[0])
+    return torch.cat(outputs)
+
+
+def _gather(cache: Tensor, table: Tensor) -> Tensor:
+    """[2 * key heads, spans, tokens, size] in fp32."""
+    heads, size = cache.shape[1], cache.shape[3]
+    places = table * heads + torch.arange(heads, device=table.device)[:, None, None]
+    return cache.flatten(0, 1).index_select(0, places.flatten()).view(heads, len(table), -1, size).float()
+
+
+def _attend(queries: Tensor, positions: Tensor, states: Tensor, window: int | None, scoring: Scoring) -> Tensor:
+    """Queries are [spans, tokens, heads, size], and their positions [spans, tokens]."""
+    keys, values = states.chunk(2)
+    grouped = queries.unflatten(2, (len(keys), -1)).permute(2, 0, 1, 3, 4)  # [key heads, spans, tokens, group, size]
+    scores = ((grouped.float() * scoring.scale).flatten(2, 3) @ keys.mT).unflatten(2, grouped.shape[2:4])
+    if scoring.softcap:
+        scores = (scores / scoring.softcap).tanh() * scoring.softcap
+    distance = positions[..., None, None].clamp(min=0) - torch.arange(keys.shape[2], device=keys.device)
+    scores += torch.where((distance >= 0) & (distance < (window or keys.shape[2])), 0.0, -torch.inf)
+    outputs = (scores.softmax(-1).flatten(2, 3) @ values).view(grouped.shape)
+    if scoring.sinks is not None:
+        outputs *= (scores.logsumexp(-1, keepdim=True) - scoring.sinks.view(len(keys), 1, 1, -1, 1)).sigmoid()
+    return outputs.permute(1, 2, 0, 3, 4).flatten(2, 3).to(queries.dtype)

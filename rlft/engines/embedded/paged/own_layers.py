@@ -1,0 +1,118 @@
+"""A model's own layers on the paged cache. Only their attention is replaced, through transformers' interface for it."""
+
+from collections.abc import Callable
+from contextvars import ContextVar
+from functools import cache, partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+from transformers import AttentionInterface, AttentionMaskInterface
+
+from rlft.engines.embedded.forward import Forward
+from rlft.engines.embedded.paged.attention import Scoring
+from rlft.engines.embedded.paged.batch import Batch
+from rlft.engines.embedded.paged.pool import NO_PAGE, AttentionPool, Heads, Pool
+from rlft.engines.embedded.paged.primitives import Primitives
+from rlft.model.layers import rotary_embeddings
+from rlft.model.overrides import Override, overridden
+from rlft.model.transformers_private import attention_of, carries_state, with_attention
+
+# transformers makes no mask for a name that has no mask function.
+_UNMASKED, _WINDOW_AS_MASK = "rlft_paged", "rlft_paged_probe"
+_attending: ContextVar[Callable[..., Tensor]] = ContextVar("attending")  # not every model passes on our arguments
+
+
+def can_page(forward: Forward) -> bool:
+    """Whether attention is all that looks at earlier tokens."""
+    model, config = forward.model, forward.config
+    kinds = set(getattr(config, "layer_types", None) or ())
+    return (
+        model.is_backend_compatible()
+        and "position_ids" in forward.parameters
+        and kinds <= {"full_attention", "sliding_attention"}
+        and not getattr(config, "attention_chunk_size", None)
+        and not carries_state(model)
+    )
+
+
+class OwnLayers:
+    """Layers are known by the order in which they attend. One trial call shows their heads and windows."""
+
+    def __init__(self, forward: Forward, primitives: Primitives) -> None:
+        self.forward, self.primitives = forward, primitives
+        self._caps = attention_of(forward.config) != "sdpa"  # which ignores a soft cap
+        self._pools: dict[tuple[Heads, int | None], AttentionPool] = {}
+        self._tables: list[Override] = []
+        self._layers: list[tuple[AttentionPool, int]] = []
+        zero = torch.zeros(1, dtype=torch.long, device=forward.device)
+        self.vocab = self._call(_WINDOW_AS_MASK, self._add_layer, zero, zero, last=1).logits.shape[-1]
+        if len(self._layers) < forward.config.num_hidden_layers:
+            raise ValueError("not every layer attends through transformers' interface")
+        self.pools: list[Pool] = list(self._pools.values())
+
+    def prepare(self, length: int) -> None:
+        """RoPE that follows the length asks the device for it, which a graph cannot. So it is looked up in a table."""
+        if reach := self.forward.rope_reach:
+            positions = torch.arange(min(length, reach), device=self.forward.device)[None]
+            like = positions.to(self.forward.dtype)
+            modules = rotary_embeddings(self.forward.model.get_decoder())
+            self._tables = [(each, "forward", partial(_look_up, each(like, positions))) for each in modules]
+
+    def __call__(self, batch: Batch, logits: Tensor | None = None) -> None:
+        layers, places = iter(self._layers), cache(partial(_places, batch))
+
+        def attend(queries: Tensor, keys: Tensor, values: Tensor, _: None, **options: Any) -> Tensor:
+            (pool, layer), size = next(layers), values.shape[2]
+            pages, offsets = places(pool)
+            if size < keys.shape[2]:
+                values = pad(values, (0, keys.shape[2] - size))
+            pool.tensors[layer][pages, :, offsets] = torch.cat([keys, values], 1).to(pool.heads.dtype)
+            scale, softcap = options.get("scaling") or keys.shape[2] ** -0.5, options.get("softcap")
+            scoring = Scoring(float(scale), softcap if self._caps else None, options.get("s_aux"))
+            return self.primitives.attend(queries.to(pool.heads.dtype), pool, layer, batch, scoring)[..., :size]
+
+        last = 1 if logits is None else len(logits)
+        output = self._call(_UNMASKED, attend, batch.tokens.long(), batch.positions.long().clamp(min=0), last)
+        if logits is not None:
+            logits.copy_(output.logits[0])
+
+    def _add_layer(self, queries: Tensor, keys: Tensor, values: Tensor, window: int | None, **_: Any) -> Tensor:
+        if not (window is None or isinstance(window, int)):
+            raise ValueError("its layers make masks of their own")
+        heads = Heads(queries.shape[1], keys.shape[1], keys.shape[2], values.dtype)
+        new = AttentionPool(heads, window, self.primitives.page_tokens, self.forward.device)
+        pool = self._pools.setdefault((heads, window), new)
+        self._layers.append((pool, pool.add_layer()))
+        return values.new_zeros(*queries.shape[:2], values.shape[2])
+
+    def _call(self, name: str, attend: Callable[..., Tensor], tokens: Tensor, positions: Tensor, last: int) -> Any:
+        token = _attending.set(attend)
+        try:
+            with overridden([with_attention(self.forward.model.get_decoder(), name), *self._tables]):
+                return self.forward(tokens[None], last, position_ids=positions[None], use_cache=False)
+        finally:
+            _attending.reset(token)
+
+
+def _look_up(tables: tuple[Tensor, ...], _: Tensor, position_ids: Tensor) -> tuple[Tensor, ...]:
+    return tuple(table[:, position_ids[0]] for table in tables)
+
+
+def _places(batch: Batch, pool: AttentionPool) -> tuple[Tensor, Tensor]:
+    """Each token's page, and its place in it."""
+    positions = batch.positions.long().clamp(min=0)
+    pages = batch.tables[pool][batch.owners.long(), positions // pool.page_tokens].long()
+    return pages.masked_fill(batch.positions < 0, NO_PAGE), positions % pool.page_tokens
+
+
+def _attention(_: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **options: Any) -> Any:
+    states = (each[0].transpose(0, 1) for each in (query, key, value))  # [tokens, heads, size]
+    return _attending.get()(*states, attention_mask, **options)[None].contiguous(), None
+
+
+AttentionInterface.register(_UNMASKED, _attention)
+AttentionInterface.register(_WINDOW_AS_MASK, _attention)
+# Some models state their window only through their mask.
+AttentionMaskInterface.register(_WINDOW_AS_MASK, lambda local_size=None, **_: local_size)
