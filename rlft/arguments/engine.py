@@ -123,11 +123,11 @@ class EngineArguments(BackendArguments):
             )
         yield from key_problems("--vllm_server_api_key", self.server_key)
 
-    def async_problems(self) -> Iterator[str]:
-        """What keeps this engine from sampling while the update runs."""
-        if self.mode == "embedded":
-            yield "--async_generate needs an engine with its own copy of the weights. Add --use_vllm true."
-        elif self.mode == "colocate":
+    def async_problems(self, max_staleness: int) -> Iterator[str]:
+        """What keeps this engine from sampling so many batches ahead."""
+        if self.mode != "embedded" and max_staleness > 1:
+            yield "vLLM and LMDeploy sample one batch ahead. Drop --max_staleness, or use the embedded engine."
+        if self.mode == "colocate":
             for name in self.changed("sleep_level", "offload_", "vllm_tensor_parallel_size"):
                 yield f"--async_generate samples during the update, which colocated vLLM cannot do with --{name}."
 

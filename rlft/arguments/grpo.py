@@ -28,8 +28,13 @@ class GRPOArguments(Arguments):
         at_most=MOST_REPEATS,
         only_if={"dynamic_sample": (True,)},
     )
-    async_generate: bool = option(
-        False, "Sample the next batch during the update, with weights up to one batch old. Needs vLLM or LMDeploy."
+    async_generate: bool = option(False, "Start to sample later batches before the update, and so with older weights.")
+    max_staleness: int = option(
+        1,
+        "The most batches that are started ahead. More than 1 needs the embedded engine.",
+        at_least=1,
+        at_most=MOST_REPEATS,
+        only_if={"async_generate": (True,)},
     )
     max_logprob_gap: float = option(
         0.5, "Stop if the engine's and the trainer's log-probs differ by more than this on average.", above=0

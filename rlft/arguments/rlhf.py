@@ -125,7 +125,7 @@ class RLHFArguments(TrainingArguments):
         yield from _method_problems(self)
         yield from batch_problems(self._plan, self.grpo)
         if self.grpo.async_generate:
-            yield from self.engine.async_problems()
+            yield from self.engine.async_problems(self.grpo.max_staleness)
         if self.grpo.async_generate and self.turns.enabled:
             yield "--async_generate only samples single turns. Drop it to use tools, a scheduler or an environment."
         yield from version_problems("trl")

@@ -84,6 +84,7 @@ class Engine(ABC):
     """
 
     lockstep = False  # whether a step is collective
+    overlaps_update = True  # whether another thread may `serve` while the policy trains
     joined = False  # whether its servers know this trainer. All ranks learn together that one was lost
 
     def __init__(self, mesh: Mesh) -> None:

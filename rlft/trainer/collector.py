@@ -55,14 +55,14 @@ class Collector:
         ]
 
     def start(self, own: list[Episode], step: int, ahead: bool = False) -> Rollout:
-        """`ahead` plays them at once."""
+        """`ahead` plays them at once, or else alongside the rollout that is finished next."""
         with self.stopwatch.time("sync"):
             self.engine.publish(self.version)
         playing = self._loop.start(self.harness.play(episode, self.engine, self.sampling) for episode in own)
         score = partial(self._score, own, playing, step)
         if not self.rewards.needs_main_thread:  # which asks for them in order
             self._scoring = in_background(score, self._scoring)
-        serving = in_background(self.engine.serve, playing) if ahead else None
+        serving = in_background(self.engine.serve, playing) if ahead and self.engine.overlaps_update else None
         self._threads = [thread for thread in (*self._threads, serving) if thread and not thread.done()]
         return Rollout(own, playing, self._scoring.result if self._scoring else cache(score), serving)
 

@@ -107,16 +107,18 @@ class Rollouts:
 
     def _next(self, step: int) -> Rollout:
         args, batch = self.args, self.args.batch
-        looks_ahead = args.grpo.async_generate and self._supplied < self.run.schedule.total_steps * batch.step_rows
-        # Colocated vLLM takes weights while it samples, so the next rollout fills the steps of this one's long tail.
-        while looks_ahead and args.engine.mode == "colocate" and len(self._ahead) < 2:
+        still_needed = self.run.schedule.total_steps * batch.step_rows - self._supplied
+        later = math.ceil(still_needed / (batch.rollout_rows * self.reuse))
+        ahead = min(args.grpo.max_staleness, later) if args.grpo.async_generate else 0
+        # Where samples can go on under new weights, later rollouts fill the decoding steps of this one's long tail.
+        while ahead > 0 and args.engine.mode != "server" and len(self._ahead) <= ahead:
             self._ahead.append(self.collector.start(self._unplayed(), step, ahead=True))
         rollout = self._ahead.pop(0) if self._ahead else self.collector.start(self._unplayed(), step)
         self.position += batch.prompts_per_rollout
         episodes = self._filtered(self.collector.finish(rollout))
         if args.grpo.async_generate:
             self.run.note({"rollout/staleness": step - min(sample.version for sample in samples_of(episodes))})
-        if looks_ahead and not self._ahead:
+        if ahead > 0 and not self._ahead:
             self._ahead.append(self.collector.start(self._unplayed(), step, ahead=True))
         return rollout
 

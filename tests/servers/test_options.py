@@ -53,7 +53,7 @@ def test_naming_a_server_chooses_server_mode(options, urls):
         ({"vllm_mode": "server", "vllm_server_api_key": "two\nsecret lines"}, "printable ASCII"),
         ({"vllm_engine_kwargs": {"hf_token": "abc"}}, "variable HF_TOKEN"),
         ({"async_generate": True, "sleep_level": 1}, "cannot do with --sleep_level"),
-        ({"async_generate": True, "use_vllm": False}, "Add --use_vllm"),
+        ({"async_generate": True, "max_staleness": 2}, "Drop --max_staleness"),
     ],
 )
 def test_conflicts_are_refused(options, message):

@@ -29,6 +29,8 @@ class EmbeddedEngine(Engine):
     Requests that are unfinished when it falls asleep keep their tokens, which the next weights read again.
     """
 
+    overlaps_update = False
+
     def __init__(
         self, model: PreTrainedModel | PeftModel, tokenizer: PreTrainedTokenizerBase, mesh: Mesh | None = None
     ) -> None:
