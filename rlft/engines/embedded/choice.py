@@ -22,6 +22,7 @@ from rlft.engines.embedded.stock import CachedDecoder, PlainDecoder
 from rlft.engines.engine import Request, Sampling
 from rlft.errors import CollectiveError, RunError
 from rlft.hardware import runs_triton
+from rlft.model.lora import lora_layers
 from rlft.model.memory import free_bytes
 
 logger = logging.getLogger(__name__)
@@ -39,7 +40,7 @@ class Decoders:
 
     tokenizer: PreTrainedTokenizerBase
     _agrees: dict[DecoderName, bool] = field(default_factory=dict)
-    _recorders: dict[DecoderName, Recorder] = field(default_factory=lambda: defaultdict(Recorder))
+    _recorders: dict[tuple[DecoderName, bool, bool], Recorder] = field(default_factory=lambda: defaultdict(Recorder))
 
     def choose(self, merged: Forward, live: Forward, may_page: bool = True) -> DecoderName:
         for name in _candidates(merged, may_page):
@@ -56,7 +57,9 @@ class Decoders:
         model = _paged_model(name, forward) if name in ("fused", "paged") else None  # its copies take memory too
         budget = int(share * free_bytes(forward.device))
         if model:
-            return Scheduler(Runner(model, budget, self._recorders[name]), budget)
+            # Free memory decides what is merged and joined, and with that which kernels a step needs.
+            recorder = self._recorders[name, model.joins_weights, any(lora_layers(forward.model))]
+            return Scheduler(Runner(model, budget, recorder), budget)
         return CachedDecoder(forward, budget) if name == "cached" else PlainDecoder(forward, budget)
 
     def _problem(self, name: DecoderName, merged: Forward, live: Forward) -> str | None:

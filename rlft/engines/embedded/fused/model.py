@@ -59,8 +59,8 @@ class FusedModel:
             self._places.append(self._place(mixer))
         inputs = [_input_layers(mixer) for mixer in self._mixers]
         size = sum(weight.nbytes for layers in inputs for layer in layers for weight in layer.parameters())
-        may_copy = size <= free_bytes(forward.device) / 2
-        self._inputs = [Linear(*layers, may_copy=may_copy) for layers in inputs]
+        self.joins_weights = size <= free_bytes(forward.device) / 2
+        self._inputs = [Linear(*layers, may_copy=self.joins_weights) for layers in inputs]
         self._rotations: dict[tuple[str | None, int], Tensor] = {}
         self.pools = list(self._pools.values())
 
@@ -121,9 +121,8 @@ class FusedModel:
         if mixer.source is not None:
             return self._places[mixer.source]
         heads = Heads(mixer.heads, mixer.kv_heads, mixer.size, self.dtype)
-        pool = self._pools.setdefault(
-            (heads, mixer.window), AttentionPool(heads, mixer.window, KERNELS.page_tokens, device)
-        )
+        new = AttentionPool(heads, mixer.window, KERNELS.page_tokens, device)
+        pool = self._pools.setdefault((heads, mixer.window), new)
         return pool, pool.add_layer()
 
 

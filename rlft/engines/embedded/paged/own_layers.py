@@ -40,6 +40,8 @@ def can_page(forward: Forward) -> bool:
 class OwnLayers:
     """Layers are known by the order in which they attend. One trial call shows their heads and windows."""
 
+    joins_weights = False
+
     def __init__(self, forward: Forward, primitives: Primitives) -> None:
         self.forward, self.primitives = forward, primitives
         self._caps = attention_of(forward.config) != "sdpa"  # which ignores a soft cap

@@ -26,6 +26,7 @@ class PagedModel(Protocol):
     pools: list[Pool]
     vocab: int
     primitives: Primitives
+    joins_weights: bool
 
     def prepare(self, length: int) -> None:
         """Get ready for positions below this, outside any graph."""

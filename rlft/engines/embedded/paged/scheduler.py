@@ -103,9 +103,5 @@ class Scheduler:
 
     def _needed(self, shared: int, length: int) -> dict[Pool, int]:
         """A new sample's pages, and one more for each that runs, which would otherwise soon evict it."""
-        return {
-            pool: pool.pages_for(length)
-            - shared // pool.page_tokens
-            + isinstance(pool, AttentionPool) * len(self.running)
-            for pool in self.cache.pools
-        }
+        own = {pool: pool.pages_for(length) - shared // pool.page_tokens for pool in self.cache.pools}
+        return {pool: pages + isinstance(pool, AttentionPool) * len(self.running) for pool, pages in own.items()}

@@ -45,9 +45,8 @@ def decoding_tiles(pool: AttentionPool, table: np.ndarray, positions: np.ndarray
     size, rows, limit = len(table), np.arange(len(positions)), most_parts(len(table), decodes=True)
     ends = positions // pool.page_tokens + 1
     begins = np.array([pool.first_visible(position) for position in positions.tolist()])
-    shared = np.array([] if pool.window else _shared_stretches(pool.heads, table[rows, : ends.max()]), int).reshape(
-        -1, 3
-    )
+    found = [] if pool.window else _shared_stretches(pool.heads, table[rows, : ends.max()])
+    shared = np.array(found, int).reshape(-1, 3)
     for first, count, pages in shared.tolist():
         begins[first : first + count] = pages
     room = min(max(_wanted_tiles(pool), size * 3 // 2), size * limit)
