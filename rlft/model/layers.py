@@ -1,13 +1,11 @@
-"""Recompute a model's layers in the backward pass, and find where its RoPE changes."""
+"""Find a model's RoPE, and where it changes."""
 
-from collections.abc import Iterator
-from functools import partial
+from torch import nn
+from transformers import PreTrainedConfig
 
-from torch.utils.checkpoint import checkpoint
-from transformers import PreTrainedConfig, PreTrainedModel
 
-from rlft.model.overrides import Override
-from rlft.model.transformers_private import decoder_layers
+def rotary_embeddings(model: nn.Module) -> list[nn.Module]:
+    return [module for module in model.modules() if type(module).__name__.endswith("RotaryEmbedding")]
 
 
 def rope_switch(config: PreTrainedConfig) -> int | None:
@@ -15,9 +13,3 @@ def rope_switch(config: PreTrainedConfig) -> int | None:
     rope = getattr(config.get_text_config(), "rope_parameters", None) or {}
     differs = any(rope.get(f"short_{name}") != rope.get(f"long_{name}") for name in ("factor", "mscale"))
     return rope["original_max_position_embeddings"] if rope.get("rope_type") == "longrope" and differs else None
-
-
-def checkpointed_layers(model: PreTrainedModel) -> Iterator[Override]:
-    """transformers' own switch works only in train mode, which would turn dropout on."""
-    for layer in decoder_layers(model):
-        yield layer, "forward", partial(checkpoint, layer.forward, use_reentrant=False, preserve_rng_state=False)

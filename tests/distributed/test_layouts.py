@@ -63,7 +63,7 @@ def test_fsdp_starts_from_earlier_adapters(model_dir, tmp_path, tuner):
     assert_layouts_agree(model_dir, tmp_path, [FSDP], tuner_type=tuner, adapters=[own], ref_adapters=[other])
 
 
-@pytest.mark.parametrize("family", ["qwen3_moe", "lfm2"])
+@pytest.mark.parametrize("family", ["qwen3_moe", "lfm2", "qwen3_5", "gemma4"])
 def test_fsdp_trains_and_saves_experts_and_hybrids(tmp_path, family):
     assert_layouts_agree(save_model(tmp_path / "model", family), tmp_path, [FSDP], max_steps=1)
     _, report = AutoModelForCausalLM.from_pretrained(tmp_path / "1" / "run" / "last", output_loading_info=True)
@@ -111,13 +111,13 @@ def test_fsdp_in_half_precision_is_close_to_ddp(model_dir, tmp_path, tuner, dtyp
 def train_with_gathered_copies(job):
     """As on a GPU with room to spare, where only the engine's self-check runs in lockstep."""
     forward.GATHERED_SHARE["cpu"] = 0.5
-    generate = embedded.generate
+    advance = embedded.advance
 
     def checked(decoder, *rest):
-        assert decoder.forward.has_whole_weights
-        return generate(decoder, *rest)
+        assert decoder.runner.model.forward.has_whole_weights
+        return advance(decoder, *rest)
 
-    embedded.generate = checked
+    embedded.advance = checked
     train(job)
 
 
