@@ -68,6 +68,11 @@ VARIANTS = {
         dict(GEMMA4, hidden_size_per_layer_input=0, attention_k_eq_v=True, num_global_key_value_heads=1)
         | dict(enable_moe_block=True, num_experts=4, top_k_experts=2, moe_intermediate_size=32),
     ),
+    "gemma4_unified": (
+        "gemma4_unified_text",
+        dict(SLIDING, global_head_dim=32, attention_k_eq_v=True, num_global_key_value_heads=1)
+        | dict(final_logit_softcapping=3.0),
+    ),
 }
 _TOWER = dict(hidden_size=16, intermediate_size=16, num_hidden_layers=1, num_attention_heads=1)
 _QWEN_TOWER = dict(depth=1, hidden_size=16, intermediate_size=16, num_heads=1, out_hidden_size=64, patch_size=2)
@@ -77,6 +82,7 @@ WRAPPERS = {
     "qwen3_5_moe": ("qwen3_5_moe", _QWEN_TOWER),
     "gemma3": ("gemma3_text", dict(_TOWER, image_size=32, patch_size=2)),
     "gemma4": ("gemma4", dict(_TOWER, num_key_value_heads=1, head_dim=16, position_embedding_size=16)),
+    "gemma4_unified": ("gemma4_unified", dict(patch_size=2, mm_embed_dim=16, mm_posemb_size=16, output_proj_dims=16)),
 }
 
 

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import grouped_mm
 
+from rlft.hardware import gpu_generation
 from rlft.model.kernels.expert_gate import gate_experts
 
 
@@ -19,13 +20,21 @@ def mix_experts(experts: Any, activation: str, hidden: Tensor, chosen: Tensor, w
     ends = torch.searchsorted(owners, everyone, right=True, out_int32=True)
     sources, copies = order // chosen.shape[1], order.argsort().view_as(chosen)
     gate_up, down = (each if experts.is_transposed else each.mT for each in (experts.gate_up_proj, experts.down_proj))
-    joined = grouped_mm(_Spread.apply(hidden, sources, copies), gate_up, offs=ends)
+    joined = _product(_Spread.apply(hidden, sources, copies), gate_up, ends)
     inner = gate_experts(experts, activation, joined, owners, weights.flatten().index_select(0, order))
-    mixed = _Collect.apply(grouped_mm(inner, down, offs=ends), sources, copies)
+    mixed = _Collect.apply(_product(inner, down, ends), sources, copies)
     if not experts.has_bias:
         return mixed
     shares = hidden.new_zeros(len(hidden), experts.num_experts).scatter(1, chosen, weights.to(hidden.dtype))
     return mixed.addmm(shares, experts.down_proj_bias)
+
+
+def _product(rows: Tensor, matrices: Tensor, ends: Tensor) -> Tensor:
+    """On Blackwell, torch can give a gradient of stale values to an expert without tokens (its issue 172439)."""
+    if gpu_generation(rows.device) >= 10 and matrices.requires_grad and torch.is_grad_enabled():
+        idle, matrices = ends.diff(prepend=ends.new_zeros(1)) == 0, matrices.view_as(matrices)
+        matrices.register_hook(lambda gradient: gradient.masked_fill_(idle[:, None, None], 0))
+    return grouped_mm(rows, matrices, offs=ends)
 
 
 class _Spread(torch.autograd.Function):

@@ -157,7 +157,8 @@ def _check_targets(model: PreTrainedModel, targets: list[str], also: tuple[str, 
     if any(name.endswith(".experts") for name in names):
         names += [f".{name}" for name in also]
     if unknown := [target for target in targets if not any(name.endswith(f".{target}") for name in names)]:
-        linear = sorted({name.rpartition(".")[2] for name, m in model.named_modules() if isinstance(m, nn.Linear)})
+        layers = (name for name, m in model.named_modules() if isinstance(m, nn.Linear) and ".lora_" not in name)
+        linear = sorted({name.removesuffix(".base_layer").rpartition(".")[2] for name in layers})
         raise UserError(f"--target_modules: the model has no {unknown[0]}. Its linear layers: {', '.join(linear)}.")
 
 

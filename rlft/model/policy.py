@@ -57,7 +57,9 @@ class Policy:
             fused=performance.use_liger_kernel and device.type == "cuda" and self.family.fuses,
         )
         rounding = 2e-3 if self.dtype == torch.float32 else 0.25
-        if self._gap_to_stock_forward() < rounding:
+        if (gap := self._gap_to_stock_forward()) >= rounding:  # some models magnify their roundings more than that
+            rounding = max(rounding, 2 * self._effect_of_rounding())
+        if gap < rounding:
             return
         if self.packed or self.fused:
             logger.warning("The fast path disagrees with this model's own forward, so rlft uses the plain one.")
@@ -167,19 +169,31 @@ class Policy:
         ):
             return self.lm(input_ids=batch.input_ids, use_cache=False, **extra)
 
-    @torch.no_grad()
     def _gap_to_stock_forward(self) -> float:
-        """Score uneven samples together, two of which share a prompt, and compare with each one's own logits."""
-        ids = torch.randint(self.output_layer.vocabulary, (48,), generator=torch.Generator().manual_seed(0))
+        """Score the trial samples together, and compare with each one's own logits."""
+        return (self.score(self._trial_samples(), 1.0)[0] - self._stock_logprobs()).abs().mean().item()
+
+    def _effect_of_rounding(self) -> float:
+        """How far the stock forward moves from itself when the embeddings' last bits change."""
+        before, factor = self._stock_logprobs(), 1 + torch.finfo(self.dtype).eps
+        with self.lm.get_input_embeddings().register_forward_hook(lambda _, __, embeddings: embeddings * factor):
+            return (self._stock_logprobs() - before).abs().mean().item()
+
+    def _trial_samples(self) -> list[Sample]:
+        """They are uneven, and two of them share a prompt."""
+        ids = torch.randint(self.output_layer.vocabulary, (48,), generator=torch.Generator().manual_seed(0)).tolist()
         cuts = [(ids[:9], ids[9:21]), (ids[:9], ids[21:28]), (ids[28:33], ids[33:])]
-        samples = [Sample.of(Prefix.of(prompt.tolist()), reply.tolist()) for prompt, reply in cuts]
-        expected = []
+        return [Sample.of(Prefix.of(prompt), reply) for prompt, reply in cuts]
+
+    @torch.no_grad()
+    def _stock_logprobs(self) -> Tensor:
+        parts = []
         with overridden(self._adapters), sdpa_kernel(SDPA_KERNELS):
-            for prompt, reply in cuts:
-                logits = self.lm(input_ids=torch.cat([prompt, reply])[None].to(self.device), use_cache=False).logits
-                logprobs = logits[0, len(prompt) - 1 : -1].float().log_softmax(-1)
-                expected.append(logprobs.gather(1, reply[:, None].to(self.device))[:, 0])
-        return (self.score(samples, 1.0)[0] - torch.cat(expected)).abs().mean().item()
+            for sample in self._trial_samples():
+                ids = torch.tensor([*sample.prefix.token_ids, *sample.token_ids.tolist()], device=self.device)
+                logits = self.lm(input_ids=ids[None], use_cache=False).logits[0, sample.prefix.length - 1 : -1]
+                parts.append(logits.float().log_softmax(-1).gather(1, ids[sample.prefix.length :, None])[:, 0])
+        return torch.cat(parts)
 
 
 def _linear(maker: Maker, inputs: Tensor) -> Tensor:

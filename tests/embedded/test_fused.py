@@ -53,6 +53,7 @@ VARIANTS = {
     "gemma3_text": WINDOWED,
     "gemma4": WINDOWED,
     "gemma4_moe": WINDOWED,
+    "gemma4_unified": WINDOWED,
     "gpt_oss": ONE_WINDOW,
     "glm4_moe": dict(ONE_LAYER, first_k_dense_replace=0),
     "qwen3_5": {},

@@ -5,8 +5,10 @@ import copy
 import pytest
 import torch
 
+from rlft.arguments.model import ModelArguments
 from rlft.arguments.optimization import PerformanceArguments
-from rlft.model import delta_net
+from rlft.model import delta_net, experts
+from rlft.model.loading import load_model
 from rlft.model.policy import Policy
 from tests.model.test_attention import LONG_SHAPES
 from tests.model.test_policy import (
@@ -69,6 +71,37 @@ def test_fused_layers_give_it_when_padded(name):
 
 def test_a_config_that_asks_for_router_logits_adds_no_loss():
     assert_fused_matches_plain(make("qwen3_5_moe", output_router_logits=True), checkpointing=True)
+
+
+@pytest.mark.parametrize("stale", [False, True])
+def test_an_expert_without_tokens_gets_no_gradient(monkeypatch, stale):
+    """`stale` imitates what torch's grouped product does on Blackwell."""
+
+    def faulty(rows, matrices, offs):
+        matrices = matrices.clone()
+        matrices.register_hook(lambda gradient: gradient.index_fill(0, idle, torch.nan))
+        return torch.nn.functional.grouped_mm(rows, matrices, offs=offs)
+
+    if stale:
+        monkeypatch.setattr(experts, "grouped_mm", faulty)
+        monkeypatch.setattr(experts, "gpu_generation", lambda _: 10)
+    dtype = torch.bfloat16 if DEVICE.type == "cuda" else torch.float32
+    module, idle = make("qwen3_moe", dtype=dtype).model.layers[0].mlp.experts, torch.tensor([0, 2], device=DEVICE)
+    hidden, weights = (torch.rand(5, width, dtype=dtype, device=DEVICE) for width in (64, 2))
+    inputs = hidden, idle.repeat(5, 1) + 1, weights
+    module(*inputs).square().sum().backward()
+    expected = take_gradients(module)
+    experts.mix_experts(module, "silu", *inputs).square().sum().backward()
+    actual = take_gradients(module)
+    assert not any(gradient[idle.cpu()].any() for gradient in actual.values())
+    assert relative_error(actual, expected) < (0.03 if dtype == torch.bfloat16 else 1e-5)
+
+
+@pytest.mark.parametrize("name", ["multimodal gemma4", "multimodal qwen3_5_moe"])
+def test_fused_layers_give_it_with_qlora(tmp_path, name):
+    make(name).save_pretrained(tmp_path)
+    model = load_model(ModelArguments(model=str(tmp_path), quant_method="bnb", torch_dtype="float32"), DEVICE)
+    assert_fused_matches_plain(with_adapter(model), checkpointing=True, summing=True)
 
 
 # Real heads. Every token takes every expert, so that rounding flips no choice.

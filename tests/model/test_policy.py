@@ -164,7 +164,7 @@ def test_a_linear_layer_keeps_a_forward_that_was_set_on_it(target):
 
 def test_rounding_a_pass_up_changes_nothing():
     policy = Policy(with_adapter(make_model("mistral").to(DEVICE)), DEVICE, PerformanceArguments())
-    policy.pass_multiple = 64
+    policy.length_multiple = 64
     assert_matches_plain(policy, 1e-4)
 
 
@@ -264,6 +264,17 @@ def test_the_start_up_check_catches_a_wrong_fast_path(monkeypatch):
     assert_matches_plain(policy, 1e-4)
 
 
+@pytest.mark.parametrize("family", ["llama", "lfm2"])
+def test_the_start_up_check_allows_for_a_model_that_magnifies_its_roundings(monkeypatch, family):
+    monkeypatch.setitem(known_families(), "lfm2", known_families()["phi"])  # which is wrong for it
+    model = make_model(family, torch.bfloat16, initializer_range=1.0).to(DEVICE)
+    model.set_attn_implementation("eager")  # which rounds otherwise than the packed path
+    model.get_decoder().get_submodule("norm" if family == "llama" else "embedding_norm").weight.data *= 4
+    policy = Policy(model, DEVICE, PerformanceArguments())
+    assert policy.packed == (family == "llama")
+    assert not policy.packed or policy._gap_to_stock_forward() > 0.25
+
+
 def test_the_model_is_stock_after_a_failed_pass():
     model = make_model().to(DEVICE)
     policy, rows = Policy(model, DEVICE, PerformanceArguments()), make_rows()
@@ -279,6 +290,11 @@ def test_a_loaded_model_keeps_its_attention_soft_cap(tmp_path):
     eager.set_attn_implementation("eager")
     scores = Policy(model, DEVICE, PerformanceArguments()).score(make_rows(), TEMPERATURE)[0]
     torch.testing.assert_close(scores, plain_logprobs(eager, make_rows()), atol=1e-4, rtol=0)
+
+
+def test_experts_that_peft_cannot_find_are_refused_with_the_models_own_layers():
+    with pytest.raises(UserError, match=r"no up_proj. Its linear layers: k_proj, lm_head, o_proj, q_proj, v_proj\.$"):
+        make_trainable(make_model("gpt_oss"), TunerArguments(target_modules=("q_proj", "up_proj")), seed=0)
 
 
 @pytest.mark.parametrize(("target", "message"), [("lm_head", "plain linear"), ("q_porj", "no q_porj.*q_proj")])
