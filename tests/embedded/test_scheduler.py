@@ -9,6 +9,8 @@ from hypothesis import strategies as st
 
 from rlft.engines.embedded.forward import Forward
 from rlft.engines.embedded.generation import Generation, advance
+from rlft.engines.embedded.paged import attention
+from rlft.engines.embedded.paged.batch import GATHERED_VALUES
 from rlft.engines.embedded.paged.own_layers import can_page
 from rlft.engines.embedded.stock import CachedDecoder
 from rlft.engines.engine import Sampling
@@ -104,6 +106,21 @@ def test_a_window_frees_the_pages_behind_it(model):
     run(scheduler := paged(model), make_requests((2,), group=1), Sampling(max_tokens=60))
     windowed, full = scheduler.cache.pools
     assert len(windowed.users) - 1 <= 8 // PAGE + 1 and pages_in_use(full) == 16
+
+
+def test_plain_attention_copies_few_pages_at_once_and_none_behind_a_window(model, monkeypatch):
+    def gather(cache, table):
+        shapes.append(table.shape)
+        return real(cache, table)
+
+    shapes, real, most = [], attention._gather, 30
+    monkeypatch.setattr(attention, "_gather", gather)
+    monkeypatch.setitem(GATHERED_VALUES, "cpu", most * PAGE * 64)
+    requests = make_requests((3, 100, 2, 14), group=2)
+    completions = run(paged(model, steps=3), requests, Sampling(max_tokens=6))
+    assert gaps(model, requests, completions).max() < 1e-4
+    assert max(spans * pages for spans, pages in shapes) <= most
+    assert (6, 4) in shapes and (7, 4) in shapes  # the short samples together, and more of them under the window
 
 
 def test_prompts_share_a_common_start():

@@ -23,17 +23,20 @@ class Scoring:
 
 def attend(queries: Tensor, pool: AttentionPool, layer: int, batch: Batch, scoring: Scoring) -> Tensor:
     """[tokens, heads, size], like the queries. Their own keys are already in the cache."""
-    cache, table = pool.tensors[layer], batch.tables[pool]
+    cache, outputs = pool.tensors[layer], torch.empty_like(queries)
     if batch.decodes:
-        return _attend(queries[:, None], batch.positions[:, None], _gather(cache, table), pool.window, scoring)[:, 0]
-    outputs = []
+        for spans, pages, offsets in batch.gathers[pool]:
+            positions, states = batch.positions[spans] - offsets, _gather(cache, pages)
+            outputs[spans] = _attend(queries[spans, None], positions[:, None], states, pool.window, scoring)[:, 0]
+        return outputs
     for span, (first, end) in enumerate(pairwise(batch.bounds.tolist())):
-        length = int(batch.positions[end - 1]) + 1
-        states = _gather(cache, table[span, None, : pool.pages_for(length)])
-        for block in (slice(start, min(start + BLOCK, end)) for start in range(first, end, BLOCK)):
-            seen = states[:, :, : length - (end - block.stop)]
-            outputs.append(_attend(queries[None, block], batch.positions[None, block], seen, pool.window, scoring)[0])
-    return torch.cat(outputs)
+        start = int(batch.positions[first]) - first  # a token's position is this plus its place in the batch
+        states = _gather(cache, batch.tables[pool][span, None, : pool.pages_for(start + end)])
+        for block in (slice(each, min(each + BLOCK, end)) for each in range(first, end, BLOCK)):
+            offset = pool.first_visible(start + block.start) * pool.page_tokens
+            positions, seen = batch.positions[None, block] - offset, states[:, :, offset : start + block.stop]
+            outputs[block] = _attend(queries[None, block], positions, seen, pool.window, scoring)[0]
+    return outputs
 
 
 def _gather(cache: Tensor, table: Tensor) -> Tensor:

@@ -1,5 +1,6 @@
 """The tokens of one call to the model, and where their pages are."""
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain
@@ -10,11 +11,12 @@ import torch
 from torch import Tensor
 
 from rlft.engines.embedded.paged.cache import Context
-from rlft.engines.embedded.paged.pool import AttentionPool, Pool
+from rlft.engines.embedded.paged.pool import NO_PAGE, AttentionPool, Pool
 from rlft.engines.embedded.paged.tiles import decoding_tiles, prefill_tiles
 
 IDLE = -(2**30)  # a position that stays negative however often it is advanced
 SMALLEST_SIZE = 16  # fewer rows are no faster
+GATHERED_VALUES = {"cpu": 2**21, "cuda": 2**26}  # the most that plain attention copies out of a layer's cache at once
 
 
 class Span(NamedTuple):
@@ -23,6 +25,14 @@ class Span(NamedTuple):
     context: Context
     start: int
     token_ids: Sequence[int]
+
+
+class Gather(NamedTuple):
+    """Decoding spans of similar length, whose pages plain attention copies side by side."""
+
+    spans: Tensor
+    pages: Tensor  # [spans, width], from the first one in each span's window
+    offsets: Tensor  # [spans]: the position at which that page starts
 
 
 @dataclass(frozen=True)
@@ -36,6 +46,7 @@ class Batch:
     bounds: Tensor  # [spans + 1]: where each span starts
     tables: dict[Pool, Tensor]  # [spans, width]: each span's pages
     tiles: dict[Pool, tuple[Tensor, Tensor]]  # the attention kernel's work; see `tiles`
+    gathers: dict[Pool, list[Gather]]  # plain attention's work in decoding
 
     @classmethod
     def of(cls, spans: Sequence[Span], decodes: bool, width: int, for_kernels: bool) -> "Batch":
@@ -49,7 +60,7 @@ class Batch:
         columns = np.array([[0], [IDLE], [0]]).repeat(size, 1)
         ids = list(chain.from_iterable(span.token_ids for span in spans))
         columns[:, :total] = ids, starts[owners] + np.arange(total) - bounds[owners], owners
-        tables, tiles = {}, dict[Pool, tuple[Tensor, Tensor]]()
+        tables, tiles, gathers = {}, dict[Pool, tuple[Tensor, Tensor]](), dict[Pool, list[Gather]]()
         for pool in pools:
             table = np.zeros((rows, width if isinstance(pool, AttentionPool) else 1), np.int32)
             for row, span in zip(table, spans, strict=False):
@@ -60,12 +71,27 @@ class Batch:
                     decoding_tiles(pool, table, starts) if decodes else prefill_tiles(pool, bounds, starts, size)
                 )
                 tiles[pool] = upload(work, device), upload(parts, device)
+            elif decodes and isinstance(pool, AttentionPool):
+                gathers[pool] = list(_gathers(pool, spans))
         tokens, positions, owners = upload(columns, device)
-        return cls(decodes, tokens, positions, owners, upload(bounds, device), tables, tiles)
+        return cls(decodes, tokens, positions, owners, upload(bounds, device), tables, tiles, gathers)
 
     def tensors(self) -> Iterator[Tensor]:
         yield from (self.tokens, self.positions, self.owners, self.bounds, *self.tables.values())
         yield from chain.from_iterable(self.tiles.values())
+
+
+def _gathers(pool: AttentionPool, spans: Sequence[Span]) -> Iterator[Gather]:
+    """The longest first, so that one long sample does not pad all the others."""
+    firsts = np.array([pool.first_visible(span.start) for span in spans])
+    visible = [span.context.pages[pool][first:] for span, first in zip(spans, firsts, strict=True)]
+    most_pages = GATHERED_VALUES[pool.device.type] // math.prod(pool.tensors[0].shape[1:])
+    left = np.argsort([-len(pages) for pages in visible], kind="stable")
+    while len(left):
+        width = len(visible[left[0]])
+        rows, left = np.split(left, [max(most_pages // width, 1)])
+        table = np.array([visible[row] + [NO_PAGE] * (width - len(visible[row])) for row in rows])
+        yield Gather(*(upload(each, pool.device) for each in (rows, table, firsts[rows] * pool.page_tokens)))
 
 
 def padded_size(tokens: int) -> int:
