@@ -7,7 +7,7 @@ from peft import LoraConfig, get_peft_model
 from rlft.engines.embedded.forward import Forward
 from rlft.engines.embedded.generation import Generation, advance, complete
 from rlft.engines.embedded.paged.graphs import Recorder
-from rlft.engines.embedded.paged.own_layers import OwnLayers
+from rlft.engines.embedded.paged.own_layers import CacheLayout, OwnLayers
 from rlft.engines.embedded.paged.primitives import PLAIN
 from rlft.engines.embedded.paged.runner import Runner
 from rlft.engines.embedded.paged.scheduler import Scheduler
@@ -62,7 +62,7 @@ class Watched(Scheduler):
 
 @torch.no_grad()
 def paged(model, primitives=SMALL_PAGES, **options):
-    return Watched(OwnLayers(Forward(model), primitives), **options)
+    return Watched(OwnLayers(forward := Forward(model), primitives, CacheLayout.of(forward)), **options)
 
 
 @torch.no_grad()

@@ -10,7 +10,7 @@ import triton
 
 from rlft.engines.embedded.fused import attention
 from rlft.engines.embedded.paged.attention import Scoring
-from rlft.engines.embedded.paged.batch import Batch, Span
+from rlft.engines.embedded.paged.batch import PagedBatch, TokenSpan
 from rlft.engines.embedded.paged.cache import Context
 from rlft.engines.embedded.paged.pool import AttentionPool, Heads
 from tests.loss.test_compile import SHARED_KIB, AbsentDevice
@@ -23,7 +23,7 @@ def shared_bytes(capability, heads, decodes):
         sizes.append(run(self, *args, warmup=True, **options).metadata.shared)
 
     pool = AttentionPool(heads, None, 64, torch.device("cpu"))
-    batch = Batch.of([Span(Context(b"", 0, {pool: [1]}), 0, [0])], decodes, 16, for_kernels=True)
+    batch = PagedBatch.of([TokenSpan(Context(b"", 0, {pool: [1]}), 0, [0])], decodes, 16, for_kernels=True)
     triton.runtime.driver.set_active(AbsentDevice(capability))
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(triton.JITFunction, "run", compile_only)

@@ -91,8 +91,8 @@ def test_prompts_are_read_once_and_finished_samples_leave(family):
     shapes = record_input_shapes(model)
     lengths = [len(tokens) for tokens in ids(generate(engine, requests, UNEVEN))]
     going = [sum(length > step for length in lengths) for step in range(max(lengths))]
-    # The paged decoder makes a trial call, and leaves each prompt's last token to its samples.
-    expected = [1, 2 + 12, *going] if family == "llama" else [3 * 13, *going[1:]]
+    # The paged decoder leaves each prompt's last token to its samples.
+    expected = [2 + 12, *going] if family == "llama" else [3 * 13, *going[1:]]
     assert [rows * tokens for rows, tokens in shapes] == expected
 
 
@@ -150,7 +150,7 @@ def test_a_later_turn_reads_only_what_is_new():
     with closing(EventLoop()) as loop:
         engine.finish(clients := loop.start(map(converse, requests)))
     asked, completions = (list(chain(*column)) for column in zip(*(each.result() for each in clients), strict=True))
-    assert sum(tokens for _, tokens in shapes) == 1 + 39 + 49 + 2 * 4 + sum(map(len, ids(completions)))
+    assert sum(tokens for _, tokens in shapes) == 39 + 49 + 2 * 4 + sum(map(len, ids(completions)))
     assert gaps(model, asked, completions, UNEVEN.temperature).max() < 1e-4
 
 

@@ -11,7 +11,7 @@ from torch.nn.functional import gelu, rms_norm, silu
 
 from rlft.engines.embedded import sampler
 from rlft.engines.embedded.paged import attention
-from rlft.engines.embedded.paged.batch import IDLE, Batch, Span
+from rlft.engines.embedded.paged.batch import IDLE, PagedBatch, TokenSpan
 from rlft.engines.embedded.paged.cache import Context
 from rlft.engines.embedded.paged.pool import AttentionPool, Heads
 from rlft.engines.engine import Sampling
@@ -70,8 +70,8 @@ def test_attention_over_shared_and_own_pages(heads, window, softcap, decodes):
     pool.add_layer()
     pool.tensors[0] = randn(16, *pool.tensors[0].shape[1:]).to(heads.dtype)
     layout = [(140, [3, 1, 7]), (300, [3, 1, 2, 9, 8]), (128, [3, 1, 4]), (60, [5, 10]), (0, [6])]
-    spans = [Span(Context(b"", 0, {pool: pages}), start, [0] * (1 if decodes else 5)) for start, pages in layout]
-    batch, live = (Batch.of(spans, decodes, 16, for_kernels) for for_kernels in (True, False))
+    spans = [TokenSpan(Context(b"", 0, {pool: pages}), start, [0] * (1 if decodes else 5)) for start, pages in layout]
+    batch, live = (PagedBatch.of(spans, decodes, 16, for_kernels) for for_kernels in (True, False))
     queries = randn(len(batch.tokens), heads.queries, heads.size).to(heads.dtype)
     scoring = attention.Scoring(2 / heads.size**0.5, softcap, softcap and randn(heads.queries))
     expected = attention.attend(queries[: len(live.tokens)], pool, 0, live, scoring)

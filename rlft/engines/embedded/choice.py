@@ -14,7 +14,7 @@ from rlft.data.sample import Prefix
 from rlft.engines.embedded.forward import Forward
 from rlft.engines.embedded.generation import Decoder, Generation, complete
 from rlft.engines.embedded.paged.graphs import Recorder
-from rlft.engines.embedded.paged.own_layers import OwnLayers, can_page
+from rlft.engines.embedded.paged.own_layers import CacheLayout, OwnLayers, can_page
 from rlft.engines.embedded.paged.primitives import PLAIN
 from rlft.engines.embedded.paged.runner import PagedModel, Runner
 from rlft.engines.embedded.paged.scheduler import Scheduler
@@ -41,6 +41,7 @@ class Decoders:
     tokenizer: PreTrainedTokenizerBase
     _agrees: dict[DecoderName, bool] = field(default_factory=dict)
     _recorders: dict[tuple[DecoderName, bool, bool], Recorder] = field(default_factory=lambda: defaultdict(Recorder))
+    _layout: CacheLayout | None = None
 
     def choose(self, merged: Forward, live: Forward, may_page: bool = True) -> DecoderName:
         for name in _candidates(merged, may_page):
@@ -54,13 +55,24 @@ class Decoders:
         return "plain"
 
     def make(self, name: DecoderName, forward: Forward, share: float = MEMORY_SHARE) -> Decoder:
-        model = _paged_model(name, forward) if name in ("fused", "paged") else None  # its copies take memory too
+        model = self._paged_model(name, forward) if name in ("fused", "paged") else None  # its copies take memory too
         budget = int(share * free_bytes(forward.device))
         if model:
             # Free memory decides what is merged and joined, and with that which kernels a step needs.
             recorder = self._recorders[name, model.joins_weights, any(lora_layers(forward.model))]
             return Scheduler(Runner(model, budget, recorder), budget)
         return CachedDecoder(forward, budget) if name == "cached" else PlainDecoder(forward, budget)
+
+    def _paged_model(self, name: DecoderName, forward: Forward) -> PagedModel:
+        primitives = PLAIN
+        if runs_triton(forward.device):
+            from rlft.engines.embedded.fused.model import KERNELS, FusedModel
+
+            if name == "fused":
+                return FusedModel(forward)
+            primitives = KERNELS
+        self._layout = self._layout or CacheLayout.of(forward)
+        return OwnLayers(forward, primitives, self._layout)
 
     def _problem(self, name: DecoderName, merged: Forward, live: Forward) -> str | None:
         """The fused decoder only serves families that it was tested on, so its failure is a fault, and is raised."""
@@ -102,11 +114,3 @@ def _candidates(forward: Forward, may_page: bool) -> Iterator[DecoderName]:
     if may_page and can_page(forward):
         yield "paged"
     yield "cached"
-
-
-def _paged_model(name: DecoderName, forward: Forward) -> PagedModel:
-    if not runs_triton(forward.device):
-        return OwnLayers(forward, PLAIN)
-    from rlft.engines.embedded.fused.model import KERNELS, FusedModel
-
-    return FusedModel(forward) if name == "fused" else OwnLayers(forward, KERNELS)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from rlft.engines.embedded.fused.launch import await_inputs, overlap, shared_memory, tanh
 from rlft.engines.embedded.paged.attention import Scoring
-from rlft.engines.embedded.paged.batch import Batch
+from rlft.engines.embedded.paged.batch import PagedBatch
 from rlft.engines.embedded.paged.pool import AttentionPool
 from rlft.engines.embedded.paged.tiles import most_parts, tile_queries
 
@@ -18,7 +18,7 @@ LOG2_E = tl.constexpr(math.log2(math.e))
 DECODING_KEYS = 32  # per step of the loop, so that more programs fit on a processor
 
 
-def attend(queries: Tensor, pool: AttentionPool, layer: int, batch: Batch, scoring: Scoring) -> Tensor:
+def attend(queries: Tensor, pool: AttentionPool, layer: int, batch: PagedBatch, scoring: Scoring) -> Tensor:
     """As `paged.attention.attend`. Where a query is twice as long as a key, its second half is the head's gate."""
     queries, heads, table = queries.contiguous(), pool.heads, batch.tables[pool]
     (tiles, part_counts), parts = batch.tiles[pool], most_parts(len(queries), batch.decodes)

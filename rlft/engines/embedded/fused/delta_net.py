@@ -7,7 +7,7 @@ import triton.language as tl
 from torch import Tensor
 
 from rlft.engines.embedded.fused.launch import await_inputs, overlap, sum_parts
-from rlft.engines.embedded.paged.batch import Batch
+from rlft.engines.embedded.paged.batch import PagedBatch
 from rlft.engines.embedded.paged.pool import StatePool
 from rlft.model.families import DeltaNet
 
@@ -22,7 +22,9 @@ def add_states(pool: StatePool, net: DeltaNet) -> int:
     return place
 
 
-def recur(projected: Tensor, net: DeltaNet, pool: StatePool, place: int, batch: Batch, dtype: torch.dtype) -> Tensor:
+def recur(
+    projected: Tensor, net: DeltaNet, pool: StatePool, place: int, batch: PagedBatch, dtype: torch.dtype
+) -> Tensor:
     """[tokens, value heads * size], from the parts of in_proj_qkv, in_proj_z, in_proj_b and in_proj_a side by side."""
     parts, tokens, width = projected.shape
     module, spans, channels = net.module, len(batch.bounds) - 1, net.module.conv1d.in_channels

@@ -15,8 +15,8 @@ from rlft.engines.embedded.fused.norm import add_and_norm
 from rlft.engines.embedded.fused.rotary import rotate_and_store
 from rlft.engines.embedded.fused.sampler import sample
 from rlft.engines.embedded.paged.attention import Scoring
-from rlft.engines.embedded.paged.batch import Batch
-from rlft.engines.embedded.paged.pool import AttentionPool, Heads, Pool, StatePool
+from rlft.engines.embedded.paged.batch import PagedBatch
+from rlft.engines.embedded.paged.pool import AttentionPool, Heads, PagePool, StatePool
 from rlft.engines.embedded.paged.primitives import Primitives
 from rlft.model.families import Attention, DeltaNet, family_of
 from rlft.model.memory import free_bytes
@@ -52,7 +52,7 @@ class FusedModel:
         self.forward, self.dtype, self.family = forward, forward.dtype, family_of(forward.model)
         self.decoder, self.head = forward.model.get_decoder(), forward.model.get_output_embeddings()
         self.vocab = self.head.out_features
-        self._pools: dict[Any, Pool] = {}
+        self._pools: dict[Any, PagePool] = {}
         self._places: list[tuple[Any, int]] = []  # each layer's pool, and its tensor there
         self._mixers = [self.family.mixer(layer) for layer in self.decoder.layers]
         for mixer in self._mixers:
@@ -70,7 +70,7 @@ class FusedModel:
             halves = [each[0, :, : rotated // 2] for each in self.family.rotary(self.decoder, positions, kind)]
             self._rotations[kind, rotated] = torch.cat(halves, 1)
 
-    def __call__(self, batch: Batch, logits: Tensor | None = None) -> None:
+    def __call__(self, batch: PagedBatch, logits: Tensor | None = None) -> None:
         family, decoder = self.family, self.decoder
         embeddings = decoder.embed_tokens(batch.tokens)
         inputs = family.layer_inputs(decoder, batch.tokens, embeddings)
@@ -91,7 +91,7 @@ class FusedModel:
     def total(self, update: Tensor) -> Tensor:
         return update.sum(0)
 
-    def attend(self, attention: Attention, normed: Tensor, context: Batch) -> Tensor:
+    def attend(self, attention: Attention, normed: Tensor, context: PagedBatch) -> Tensor:
         place, qkv = self._places[attention.index], self._inputs[attention.index](normed)
         constants = self.family.norm_constants(attention.q_norm) if attention.q_norm else (0.0, 0.0)
         rotations = self._rotations[attention.rotary, attention.rotated]
@@ -99,7 +99,7 @@ class FusedModel:
         scoring = Scoring(attention.scale, attention.softcap, attention.sink_owner and attention.sink_owner.sinks)
         return attend(queries, *place, context, scoring).flatten(1)
 
-    def recur(self, net: DeltaNet, normed: Tensor, context: Batch) -> Tensor:
+    def recur(self, net: DeltaNet, normed: Tensor, context: PagedBatch) -> Tensor:
         return delta_net.recur(self._inputs[net.index](normed), net, *self._places[net.index], context, self.dtype)
 
     def linear(self, layer: Any, inputs: Tensor, scale: float = 1.0) -> Tensor:

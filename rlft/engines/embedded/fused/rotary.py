@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from rlft.engines.embedded.fused.launch import await_inputs, overlap, sum_parts
-from rlft.engines.embedded.paged.batch import Batch
+from rlft.engines.embedded.paged.batch import PagedBatch
 from rlft.engines.embedded.paged.pool import AttentionPool
 from rlft.model.families import Attention
 
@@ -18,7 +18,7 @@ def rotate_and_store(
     rotations: Tensor,
     pool: AttentionPool,
     layer: int,
-    batch: Batch,
+    batch: PagedBatch,
 ) -> Tensor:
     """Queries [tokens, heads, size], each followed by its gate if it has one.
 

@@ -5,8 +5,9 @@ from itertools import pairwise
 
 import torch
 from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
 
-from rlft.engines.embedded.paged.batch import Batch
+from rlft.engines.embedded.paged.batch import PagedBatch
 from rlft.engines.embedded.paged.pool import AttentionPool
 
 BLOCK = 256  # of a prompt's queries at once, so that memory grows only with the keys
@@ -21,7 +22,7 @@ class Scoring:
     sinks: Tensor | None = None
 
 
-def attend(queries: Tensor, pool: AttentionPool, layer: int, batch: Batch, scoring: Scoring) -> Tensor:
+def attend(queries: Tensor, pool: AttentionPool, layer: int, batch: PagedBatch, scoring: Scoring) -> Tensor:
     """[tokens, heads, size], like the queries. Their own keys are already in the cache."""
     cache, outputs = pool.tensors[layer], torch.empty_like(queries)
     if batch.decodes:
@@ -50,12 +51,17 @@ def _attend(queries: Tensor, positions: Tensor, states: Tensor, window: int | No
     """Queries are [spans, tokens, heads, size], and their positions [spans, tokens]."""
     keys, values = states.chunk(2)
     grouped = queries.unflatten(2, (len(keys), -1)).permute(2, 0, 1, 3, 4)  # [key heads, spans, tokens, group, size]
-    scores = ((grouped.float() * scoring.scale).flatten(2, 3) @ keys.mT).unflatten(2, grouped.shape[2:4])
-    if scoring.softcap:
-        scores = (scores / scoring.softcap).tanh() * scoring.softcap
     distance = positions[..., None, None].clamp(min=0) - torch.arange(keys.shape[2], device=keys.device)
-    scores += torch.where((distance >= 0) & (distance < (window or keys.shape[2])), 0.0, -torch.inf)
-    outputs = (scores.softmax(-1).flatten(2, 3) @ values).view(grouped.shape)
-    if scoring.sinks is not None:
-        outputs *= (scores.logsumexp(-1, keepdim=True) - scoring.sinks.view(len(keys), 1, 1, -1, 1)).sigmoid()
+    mask = torch.where((distance >= 0) & (distance < (window or keys.shape[2])), 0.0, -torch.inf)
+    mask = mask.expand(-1, -1, grouped.shape[3], -1).flatten(1, 2)[None]
+    scaled = (grouped.float() * scoring.scale).flatten(2, 3)
+    if not scoring.softcap and scoring.sinks is None:  # faster, since it never holds all the scores
+        outputs = scaled_dot_product_attention(scaled, keys, values, mask, scale=1.0).reshape(grouped.shape)
+    else:
+        scores = scaled @ keys.mT
+        scores = mask + ((scores / scoring.softcap).tanh() * scoring.softcap if scoring.softcap else scores)
+        outputs = (scores.softmax(-1) @ values).view(grouped.shape)
+        if scoring.sinks is not None:
+            log_masses = scores.logsumexp(-1).view(*grouped.shape[:4], 1)
+            outputs *= (log_masses - scoring.sinks.view(len(keys), 1, 1, -1, 1)).sigmoid()
     return outputs.permute(1, 2, 0, 3, 4).flatten(2, 3).to(queries.dtype)

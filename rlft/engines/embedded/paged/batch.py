@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from rlft.engines.embedded.paged.cache import Context
-from rlft.engines.embedded.paged.pool import NO_PAGE, AttentionPool, Pool
+from rlft.engines.embedded.paged.pool import NO_PAGE, AttentionPool, PagePool
 from rlft.engines.embedded.paged.tiles import decoding_tiles, prefill_tiles
 
 IDLE = -(2**30)  # a position that stays negative however often it is advanced
@@ -19,7 +19,7 @@ SMALLEST_SIZE = 16  # fewer rows are no faster
 GATHERED_VALUES = {"cpu": 2**21, "cuda": 2**26}  # the most that plain attention copies out of a layer's cache at once
 
 
-class Span(NamedTuple):
+class TokenSpan(NamedTuple):
     """Tokens for a context to read."""
 
     context: Context
@@ -36,7 +36,7 @@ class Gather(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Batch:
+class PagedBatch:
     """Spans laid end to end. Tensors are int32. In decoding, each span is one token."""
 
     decodes: bool
@@ -44,12 +44,12 @@ class Batch:
     positions: Tensor  # [tokens], negative for an idle one
     owners: Tensor  # [tokens]: each one's span
     bounds: Tensor  # [spans + 1]: where each span starts
-    tables: dict[Pool, Tensor]  # [spans, width]: each span's pages
-    tiles: dict[Pool, tuple[Tensor, Tensor]]  # the attention kernel's work; see `tiles`
-    gathers: dict[Pool, list[Gather]]  # plain attention's work in decoding
+    tables: dict[PagePool, Tensor]  # [spans, width]: each span's pages
+    tiles: dict[PagePool, tuple[Tensor, Tensor]]  # the attention kernel's work; see `tiles`
+    gathers: dict[PagePool, list[Gather]]  # plain attention's work in decoding
 
     @classmethod
-    def of(cls, spans: Sequence[Span], decodes: bool, width: int, for_kernels: bool) -> "Batch":
+    def of(cls, spans: Sequence[TokenSpan], decodes: bool, width: int, for_kernels: bool) -> "PagedBatch":
         """Kernels get a batch of one of a few sizes, filled up with idle tokens."""
         pools, counts = list(spans[0].context.pages), [len(span.token_ids) for span in spans]
         device, total = pools[0].device, sum(counts)
@@ -60,7 +60,7 @@ class Batch:
         columns = np.array([[0], [IDLE], [0]]).repeat(size, 1)
         ids = list(chain.from_iterable(span.token_ids for span in spans))
         columns[:, :total] = ids, starts[owners] + np.arange(total) - bounds[owners], owners
-        tables, tiles, gathers = {}, dict[Pool, tuple[Tensor, Tensor]](), dict[Pool, list[Gather]]()
+        tables, tiles, gathers = {}, dict[PagePool, tuple[Tensor, Tensor]](), dict[PagePool, list[Gather]]()
         for pool in pools:
             table = np.zeros((rows, width if isinstance(pool, AttentionPool) else 1), np.int32)
             for row, span in zip(table, spans, strict=False):
@@ -81,7 +81,7 @@ class Batch:
         yield from chain.from_iterable(self.tiles.values())
 
 
-def _gathers(pool: AttentionPool, spans: Sequence[Span]) -> Iterator[Gather]:
+def _gathers(pool: AttentionPool, spans: Sequence[TokenSpan]) -> Iterator[Gather]:
     """The longest first, so that one long sample does not pad all the others."""
     firsts = np.array([pool.first_visible(span.start) for span in spans])
     visible = [span.context.pages[pool][first:] for span, first in zip(spans, firsts, strict=True)]

@@ -7,7 +7,7 @@ from operator import attrgetter
 
 import numpy as np
 
-from rlft.engines.embedded.paged.pool import NO_PAGE, Pool, StatePool
+from rlft.engines.embedded.paged.pool import NO_PAGE, PagePool, StatePool
 
 _ID = np.dtype(np.int32)
 _KEY = attrgetter("key")
@@ -19,7 +19,7 @@ class Context:
 
     key: bytes  # its first ids, by which it is found
     length: int  # counts the tokens that the device has yet to finish
-    pages: dict[Pool, list[int]]  # NO_PAGE where a window has moved on
+    pages: dict[PagePool, list[int]]  # NO_PAGE where a window has moved on
 
 
 def key_of(token_ids: Sequence[int]) -> bytes:
@@ -29,7 +29,7 @@ def key_of(token_ids: Sequence[int]) -> bytes:
 class Cache:
     """It grows on demand up to `budget` bytes. Then idle contexts make room, the oldest first."""
 
-    def __init__(self, pools: Sequence[Pool], budget: int) -> None:
+    def __init__(self, pools: Sequence[PagePool], budget: int) -> None:
         self.pools, self.budget = pools, budget
         self.has_state = any(isinstance(pool, StatePool) for pool in pools)
         self._sorted: list[Context] = []  # by key, so the longest match is a neighbour
@@ -56,7 +56,7 @@ class Cache:
             return False
         return all(NO_PAGE not in pages[pool.first_visible(length) :] for pool, pages in context.pages.items())
 
-    def fork(self, key: bytes, source: Context | None, length: int, copies: dict[Pool, dict[int, int]]) -> Context:
+    def fork(self, key: bytes, source: Context | None, length: int, copies: dict[PagePool, dict[int, int]]) -> Context:
         """A context for `key` that has the first `length` tokens of `source`, once the caller has made `copies`."""
         context = Context(key, length, {pool: [] for pool in self.pools})
         for pool, pages in source.pages.items() if source else ():
@@ -70,7 +70,7 @@ class Cache:
             self.drop(source)
         return context
 
-    def missing(self, context: Context, length: int) -> dict[Pool, int]:
+    def missing(self, context: Context, length: int) -> dict[PagePool, int]:
         return {pool: pool.pages_for(length) - len(pages) for pool, pages in context.pages.items()}
 
     def extend(self, context: Context, length: int) -> None:
@@ -100,7 +100,7 @@ class Cache:
         for pool, pages in context.pages.items():
             pool.release(pages)
 
-    def make_room(self, pages: dict[Pool, int], spare: Context | None = None) -> bool:
+    def make_room(self, pages: dict[PagePool, int], spare: Context | None = None) -> bool:
         """Drop idle contexts, except one to `spare`, until these pages fit. Returns whether they do."""
         while not self._fits(pages):
             if not (oldest := next((each for each in self._idle if each is not spare), None)):
@@ -120,7 +120,7 @@ class Cache:
                 more = min(max(pool.pages_for(coming), needed // 4), (1 if pool.window else 7) * needed)
                 pool.resize(needed + min(more, share))
 
-    def _fits(self, pages: dict[Pool, int]) -> bool:
+    def _fits(self, pages: dict[PagePool, int]) -> bool:
         sizes = {pool: pool.bytes_after(pages[pool]) for pool in self.pools}
         growing = [pool for pool in self.pools if sizes[pool] > pool.bytes_after()]
         # A pool never shrinks, and states are all taken at the start. So they must leave room for the keys to come.

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from rlft.engines.embedded.paged.batch import IDLE, Batch
+from rlft.engines.embedded.paged.batch import IDLE, PagedBatch
 
 logger = logging.getLogger(__name__)
 
@@ -21,7 +21,7 @@ class Recorder:
         self.can_record: bool | None = None
         self._compiled: set[int] = set()  # batch sizes
 
-    def record(self, step: Callable[[Batch], None], batch: Batch) -> Callable[[], None]:
+    def record(self, step: Callable[[PagedBatch], None], batch: PagedBatch) -> Callable[[], None]:
         """A function that takes a step on what the batch's tensors then hold."""
         if len(batch.tokens) not in self._compiled:  # a kernel cannot be loaded while a graph is recorded
             step(idle := replace(batch, positions=torch.full_like(batch.positions, IDLE)))

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from contextvars import ContextVar
 from functools import cache, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,8 +12,8 @@ from transformers import AttentionInterface, AttentionMaskInterface
 
 from rlft.engines.embedded.forward import Forward
 from rlft.engines.embedded.paged.attention import Scoring
-from rlft.engines.embedded.paged.batch import Batch
-from rlft.engines.embedded.paged.pool import NO_PAGE, AttentionPool, Heads, Pool
+from rlft.engines.embedded.paged.batch import PagedBatch
+from rlft.engines.embedded.paged.pool import NO_PAGE, AttentionPool, Heads, PagePool
 from rlft.engines.embedded.paged.primitives import Primitives
 from rlft.model.layers import rotary_embeddings
 from rlft.model.overrides import Override, overridden
@@ -37,22 +37,42 @@ def can_page(forward: Forward) -> bool:
     )
 
 
+class CacheLayout(NamedTuple):
+    """What a model caches. Layers are known by the order in which they attend."""
+
+    layers: list[tuple[Heads, int | None]]  # each with its window
+    vocab: int
+
+    @classmethod
+    def of(cls, forward: Forward) -> "CacheLayout":
+        """From one trial call."""
+
+        def note(queries: Tensor, keys: Tensor, values: Tensor, window: int | None, **_: Any) -> Tensor:
+            if not (window is None or isinstance(window, int)):
+                raise ValueError("its layers make masks of their own")
+            layers.append((Heads(queries.shape[1], keys.shape[1], keys.shape[2], values.dtype), window))
+            return values.new_zeros(*queries.shape[:2], values.shape[2])
+
+        layers: list[tuple[Heads, int | None]] = []
+        zero = torch.zeros(1, dtype=torch.long, device=forward.device)
+        vocab = _call(forward, _WINDOW_AS_MASK, note, zero, zero, last=1).logits.shape[-1]
+        if len(layers) < forward.config.num_hidden_layers:
+            raise ValueError("not every layer attends through transformers' interface")
+        return cls(layers, vocab)
+
+
 class OwnLayers:
-    """Layers are known by the order in which they attend. One trial call shows their heads and windows."""
+    """Layers that cache alike share a pool."""
 
     joins_weights = False
 
-    def __init__(self, forward: Forward, primitives: Primitives) -> None:
-        self.forward, self.primitives = forward, primitives
+    def __init__(self, forward: Forward, primitives: Primitives, layout: CacheLayout) -> None:
+        self.forward, self.primitives, self.vocab = forward, primitives, layout.vocab
         self._caps = attention_of(forward.config) != "sdpa"  # which ignores a soft cap
-        self._pools: dict[tuple[Heads, int | None], AttentionPool] = {}
         self._tables: list[Override] = []
-        self._layers: list[tuple[AttentionPool, int]] = []
-        zero = torch.zeros(1, dtype=torch.long, device=forward.device)
-        self.vocab = self._call(_WINDOW_AS_MASK, self._add_layer, zero, zero, last=1).logits.shape[-1]
-        if len(self._layers) < forward.config.num_hidden_layers:
-            raise ValueError("not every layer attends through transformers' interface")
-        self.pools: list[Pool] = list(self._pools.values())
+        pools = {kind: AttentionPool(*kind, primitives.page_tokens, forward.device) for kind in layout.layers}
+        self._layers = [(pools[kind], pools[kind].add_layer()) for kind in layout.layers]
+        self.pools: list[PagePool] = list(pools.values())
 
     def prepare(self, length: int) -> None:
         """RoPE that follows the length asks the device for it, which a graph cannot. So it is looked up in a table."""
@@ -62,7 +82,7 @@ class OwnLayers:
             modules = rotary_embeddings(self.forward.model.get_decoder())
             self._tables = [(each, "forward", partial(_look_up, each(like, positions))) for each in modules]
 
-    def __call__(self, batch: Batch, logits: Tensor | None = None) -> None:
+    def __call__(self, batch: PagedBatch, logits: Tensor | None = None) -> None:
         layers, places = iter(self._layers), cache(partial(_places, batch))
 
         def attend(queries: Tensor, keys: Tensor, values: Tensor, _: None, **options: Any) -> Tensor:
@@ -76,33 +96,29 @@ class OwnLayers:
             return self.primitives.attend(queries.to(pool.heads.dtype), pool, layer, batch, scoring)[..., :size]
 
         last = 1 if logits is None else len(logits)
-        output = self._call(_UNMASKED, attend, batch.tokens.long(), batch.positions.long().clamp(min=0), last)
+        tokens, positions = batch.tokens.long(), batch.positions.long().clamp(min=0)
+        with overridden(self._tables):
+            output = _call(self.forward, _UNMASKED, attend, tokens, positions, last)
         if logits is not None:
             logits.copy_(output.logits[0])
 
-    def _add_layer(self, queries: Tensor, keys: Tensor, values: Tensor, window: int | None, **_: Any) -> Tensor:
-        if not (window is None or isinstance(window, int)):
-            raise ValueError("its layers make masks of their own")
-        heads = Heads(queries.shape[1], keys.shape[1], keys.shape[2], values.dtype)
-        new = AttentionPool(heads, window, self.primitives.page_tokens, self.forward.device)
-        pool = self._pools.setdefault((heads, window), new)
-        self._layers.append((pool, pool.add_layer()))
-        return values.new_zeros(*queries.shape[:2], values.shape[2])
 
-    def _call(self, name: str, attend: Callable[..., Tensor], tokens: Tensor, positions: Tensor, last: int) -> Any:
-        token = _attending.set(attend)
-        try:
-            with overridden([with_attention(self.forward.model.get_decoder(), name), *self._tables]):
-                return self.forward(tokens[None], last, position_ids=positions[None], use_cache=False)
-        finally:
-            _attending.reset(token)
+def _call(
+    forward: Forward, name: str, attend: Callable[..., Tensor], tokens: Tensor, positions: Tensor, last: int
+) -> Any:
+    token = _attending.set(attend)
+    try:
+        with overridden([with_attention(forward.model.get_decoder(), name)]):
+            return forward(tokens[None], last, position_ids=positions[None], use_cache=False)
+    finally:
+        _attending.reset(token)
 
 
 def _look_up(tables: tuple[Tensor, ...], _: Tensor, position_ids: Tensor) -> tuple[Tensor, ...]:
     return tuple(table[:, position_ids[0]] for table in tables)
 
 
-def _places(batch: Batch, pool: AttentionPool) -> tuple[Tensor, Tensor]:
+def _places(batch: PagedBatch, pool: AttentionPool) -> tuple[Tensor, Tensor]:
     """Each token's page, and its place in it."""
     positions = batch.positions.long().clamp(min=0)
     pages = batch.tables[pool][batch.owners.long(), positions // pool.page_tokens].long()

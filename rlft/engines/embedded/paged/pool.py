@@ -9,7 +9,7 @@ from torch import Tensor
 NO_PAGE = 0  # never handed out, so idle rows may write there
 
 
-class Pool:
+class PagePool:
     """Hands out page numbers without limit. Its tensors follow in `resize`."""
 
     window: int | None = None
@@ -77,7 +77,7 @@ class Heads:
     dtype: torch.dtype
 
 
-class AttentionPool(Pool):
+class AttentionPool(PagePool):
     """A layer's page is [2 * key heads, tokens, head size], keys before values."""
 
     def __init__(self, heads: Heads, window: int | None, page_tokens: int, device: torch.device) -> None:
@@ -88,7 +88,7 @@ class AttentionPool(Pool):
         return self.add((2 * self.heads.keys, self.page_tokens, self.heads.size), self.heads.dtype)
 
 
-class StatePool(Pool):
+class StatePool(PagePool):
     """A recurrent state is a page that never fills. Unlike keys, it cannot go back to an earlier token."""
 
     def __init__(self, device: torch.device) -> None:

@@ -10,10 +10,10 @@ from torch import Tensor
 
 from rlft.engines.embedded.forward import Forward
 from rlft.engines.embedded.generation import Generation, Progress
-from rlft.engines.embedded.paged.batch import IDLE, Batch, Span, upload
+from rlft.engines.embedded.paged.batch import IDLE, PagedBatch, TokenSpan, upload
 from rlft.engines.embedded.paged.cache import Context
 from rlft.engines.embedded.paged.graphs import Recorder
-from rlft.engines.embedded.paged.pool import Pool
+from rlft.engines.embedded.paged.pool import PagePool
 from rlft.engines.embedded.paged.primitives import Primitives
 
 STEPS = {"cuda": 16, "cpu": 1}  # between two looks from the host
@@ -23,7 +23,7 @@ MOST_RECORDED_ROWS = 1024  # a larger step hides its launches, and its graph wou
 
 class PagedModel(Protocol):
     forward: Forward
-    pools: list[Pool]
+    pools: list[PagePool]
     vocab: int
     primitives: Primitives
     joins_weights: bool
@@ -31,7 +31,7 @@ class PagedModel(Protocol):
     def prepare(self, length: int) -> None:
         """Get ready for positions below this, outside any graph."""
 
-    def __call__(self, batch: Batch, logits: Tensor | None = None) -> None:
+    def __call__(self, batch: PagedBatch, logits: Tensor | None = None) -> None:
         """Read the batch into the pools. In decoding, also write fp32 `logits` [tokens, vocab]."""
 
 
@@ -49,17 +49,17 @@ class Runner:
         self.prefill_tokens = min(max(budget // 8 // forward.token_bytes, FEWEST_PREFILL_TOKENS), PREFILL_TOKENS)
         self._logits = torch.empty(0, self.vocab, dtype=torch.float32, device=self.device)
         self._width = 0  # of the page tables
-        self._graphs: dict[int, tuple[Batch, Callable[[], None]]] = {}  # by size
+        self._graphs: dict[int, tuple[PagedBatch, Callable[[], None]]] = {}  # by size
         self._recorded_for: tuple[int, ...] = ()
         self._rows: dict[Context, int] = {}  # of the last batch
-        self._last: Batch | None = None
+        self._last: PagedBatch | None = None
         self._is_stop = lru_cache(1)(partial(_membership, self.vocab, self.device))
 
-    def copy(self, copies: dict[Pool, dict[int, int]]) -> None:
+    def copy(self, copies: dict[PagePool, dict[int, int]]) -> None:
         for pool, sources in copies.items():
             pool.copy(*upload(np.array([list(sources), list(sources.values())]), self.device, torch.long))
 
-    def prefill(self, spans: Sequence[Span]) -> None:
+    def prefill(self, spans: Sequence[TokenSpan]) -> None:
         for chunk in _chunks(spans, self.prefill_tokens):
             self.model(self._batch(chunk, decodes=False, length=0))
 
@@ -72,7 +72,7 @@ class Runner:
             own = each.uniforms(context.length + 1, steps)
             uniforms[: len(own), row] = own
         ends = upload(np.array([each.limit - 1 for each in generations]), self.device)
-        spans = [Span(context, context.length, each.token_ids[-1:]) for each, context in going]
+        spans = [TokenSpan(context, context.length, each.token_ids[-1:]) for each, context in going]
         batch = self._carry_over(self._batch(spans, True, max(each.limit for each in generations)), spans)
         self._last, step = self._step_for(batch)
         sampling, results = generations[0].sampling, []
@@ -93,7 +93,7 @@ class Runner:
 
         return wait
 
-    def _batch(self, spans: Sequence[Span], decodes: bool, length: int) -> Batch:
+    def _batch(self, spans: Sequence[TokenSpan], decodes: bool, length: int) -> PagedBatch:
         """For kernels the tables only ever widen, and at once to the `length` that the samples may reach."""
         width = max(len(pages) for span in spans for pages in span.context.pages.values())
         if self.uses_kernels:
@@ -103,9 +103,9 @@ class Runner:
                 self._width = 1 << (wanted - 1).bit_length()
                 self.model.prepare(self._width * page_tokens)
             width = self._width
-        return Batch.of(spans, decodes, width, self.uses_kernels)
+        return PagedBatch.of(spans, decodes, width, self.uses_kernels)
 
-    def _carry_over(self, batch: Batch, spans: Sequence[Span]) -> Batch:
+    def _carry_over(self, batch: PagedBatch, spans: Sequence[TokenSpan]) -> PagedBatch:
         """Only the device knows the last token of a sample that was in the last batch, and whether it has stopped."""
         pairs = [(row, self._rows[span.context]) for row, span in enumerate(spans) if span.context in self._rows]
         self._rows = {span.context: row for row, span in enumerate(spans)}
@@ -114,7 +114,7 @@ class Runner:
             batch.tokens[rows], batch.positions[rows] = self._last.tokens[last_rows], self._last.positions[last_rows]
         return batch
 
-    def _step_for(self, batch: Batch) -> tuple[Batch, Callable[[], None]]:
+    def _step_for(self, batch: PagedBatch) -> tuple[PagedBatch, Callable[[], None]]:
         """A step, and the batch that it reads, which holds this one's values."""
         size = len(batch.tokens)
         if size > len(self._logits):
@@ -133,12 +133,12 @@ class Runner:
         return self._graphs[size]
 
 
-def _chunks(spans: Sequence[Span], size: int) -> Iterator[list[Span]]:
+def _chunks(spans: Sequence[TokenSpan], size: int) -> Iterator[list[TokenSpan]]:
     """The same tokens in the same order, at most `size` at a time."""
     chunk, room = [], size
     for context, start, token_ids in spans:
         while token_ids:
-            chunk.append(Span(context, start, piece := token_ids[:room]))
+            chunk.append(TokenSpan(context, start, piece := token_ids[:room]))
             start, token_ids, room = start + len(piece), token_ids[room:], room - len(piece)
             if not room:
                 yield chunk

@@ -4,12 +4,12 @@ from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
 
 from rlft.engines.embedded.generation import Generation, Progress
-from rlft.engines.embedded.paged.batch import Span
+from rlft.engines.embedded.paged.batch import TokenSpan
 from rlft.engines.embedded.paged.cache import Cache, Context, key_of
-from rlft.engines.embedded.paged.pool import AttentionPool, Pool
+from rlft.engines.embedded.paged.pool import AttentionPool, PagePool
 from rlft.engines.embedded.paged.runner import Runner
 
-Copies = dict[Pool, dict[int, int]]  # each target page's source
+Copies = dict[PagePool, dict[int, int]]  # each target page's source
 
 
 class Scheduler:
@@ -74,7 +74,7 @@ class Scheduler:
         """Start the first samples, up to one prefill's worth of tokens. Returns whether there were any."""
         before: Copies = defaultdict(dict)
         after: Copies = defaultdict(dict)
-        new: dict[Context, Span] = {}
+        new: dict[Context, TokenSpan] = {}
         tokens = 0
         while waiting and len(self.running) < self.runner.most_rows:
             known = waiting[0].token_ids[:-1]
@@ -86,7 +86,7 @@ class Scheduler:
                 break
             context = self.cache.fork(key, source, length, after if source in new else before)
             self.cache.extend(context, reach)
-            new[context], context.length = Span(context, length, known[length:]), len(known)
+            new[context], context.length = TokenSpan(context, length, known[length:]), len(known)
             self.running[waiting.popleft()] = context
             tokens += len(known) - length
         if new:
@@ -101,7 +101,7 @@ class Scheduler:
     def _allocate(self) -> None:
         self.cache.allocate(sum(each.limit - context.length for each, context in self.running.items()))
 
-    def _needed(self, shared: int, length: int) -> dict[Pool, int]:
+    def _needed(self, shared: int, length: int) -> dict[PagePool, int]:
         """A new sample's pages, and one more for each that runs, which would otherwise soon evict it."""
         own = {pool: pool.pages_for(length) - shared // pool.page_tokens for pool in self.cache.pools}
         return {pool: pages + isinstance(pool, AttentionPool) * len(self.running) for pool, pages in own.items()}
