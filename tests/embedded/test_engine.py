@@ -255,7 +255,7 @@ def test_an_adapter_on_4_bit_weights_is_merged_into_plain_ones(tmp_path):
 
 
 def test_wide_layers_give_the_same_logprobs_and_are_left_as_they_were():
-    model, requests = make_model("phi", intermediate_size=2048), make_requests()
+    model, requests = make_model("phi", intermediate_size=2048), make_requests(group=5)  # above and below 10 a step
     model.model.layers[0].mlp.fc1.bias.data.normal_()
     engine = EmbeddedEngine(model, TOKENIZER)
     assert gaps(model, requests, generate(engine, requests, UNEVEN), UNEVEN.temperature).max() < 1e-4

@@ -29,6 +29,7 @@ OUT_OF_MEMORY = "Out of memory while sampling. Lower --max_completion_length or 
 # The most of its free memory that a rank gives to a whole copy of a sharded model. Ranks on a CPU share one memory.
 GATHERED_SHARE = {"cuda": 0.5, "cpu": 0.0}
 PIECE_PAIRS, SHORTEST_PIECE = 2**24, 256  # a long prompt is read in pieces of so many pairs of a query and a key
+SWAPPED_TOKENS = range(10, 65)  # for so many tokens, a product on a CPU is faster with its operands swapped
 _ATTENTION = {"full_attention", "sliding_attention"}
 
 
@@ -38,7 +39,13 @@ def _is_mergeable(layer: LoraLayer) -> bool:
 
 
 def _onednn_linear(layer: nn.Linear, x: Tensor) -> Tensor:
-    return nn.functional.linear(x.to_mkldnn(), layer.weight, layer.bias).to_dense()
+    """oneDNN repacks its second operand in every call. A pointwise convolution lets that be the few tokens."""
+    if x.numel() // layer.in_features not in SWAPPED_TOKENS:
+        return nn.functional.linear(x.to_mkldnn(), layer.weight, layer.bias).to_dense()
+    image, filters = layer.weight[None, None].permute(0, 3, 1, 2), x.reshape(-1, layer.in_features, 1, 1)
+    product = torch.mkldnn_convolution(image, filters, None, (0, 0), (1, 1), (1, 1), 1)
+    outputs = product.contiguous().view(*x.shape[:-1], -1)
+    return outputs if layer.bias is None else outputs + layer.bias
 
 
 class Forward:
