@@ -126,7 +126,7 @@ def sampled_alike(first: dict[str, float], second: dict[str, float]) -> bool:
     return abs(first["mean_length"] - second["mean_length"]) <= 3.5 * error
 
 
-def parse_arguments() -> argparse.Namespace:
+def parse_arguments(words: list[str] | None = None) -> argparse.Namespace:
     parser = make_parser(__doc__)
     parser.add_argument("--engines", nargs="+", choices=SAMPLERS, default=list(SAMPLERS))
     parser.add_argument("--shape", choices=workloads.SHAPES, default="1.5b")
@@ -139,7 +139,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--vllm_memory", type=float, default=0.5, help="vLLM's gpu_memory_utilization")
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
-    return parser.parse_args()
+    return parser.parse_args(words)
 
 
 def main() -> None:
