@@ -6,13 +6,18 @@ from typing import Any
 import jinja2
 from transformers import PreTrainedTokenizerBase
 
+from rlft.errors import UserError
+
 _REPLY = "Zyzzyva"
 
 
 def all_stops(declared: Iterable[Any], tokenizer: PreTrainedTokenizerBase) -> tuple[int, ...]:
     """`declared` are values of `eos_token_id`: None, an id or a list."""
     entries = (*declared, tokenizer.eos_token_id, _end_of_turn(tokenizer))
-    return tuple(sorted({i for entry in entries for i in (entry if isinstance(entry, list) else [entry])} - {None}))
+    ids = [i for entry in entries for i in (entry if isinstance(entry, list) else [entry]) if i is not None]
+    if wrong := [i for i in ids if not isinstance(i, int)]:
+        raise UserError(f"eos_token_id in the model's generation_config.json must hold token ids, not {wrong[0]!r}.")
+    return tuple(sorted(set(ids)))
 
 
 def _end_of_turn(tokenizer: PreTrainedTokenizerBase) -> list[int]:

@@ -114,3 +114,10 @@ def test_a_mistral_repository_keeps_its_chat_template_beside_tekken(tmp_path):
     checkpoint, _ = train(base, tmp_path, adapters=[str(taught)])
     assert prompt(exported(checkpoint, tmp_path / "export")) == "<s>user: Q</s>"
     assert load_tokenizer(ModelArguments(model=str(base))).chat_template == TEMPLATE
+
+
+def test_an_end_token_that_is_written_as_text_is_named(tmp_path):
+    args = ModelArguments(model=save_model(tmp_path))
+    Path(args.model, "generation_config.json").write_text('{"eos_token_id": "</s>"}')
+    with pytest.raises(UserError, match="must hold token ids, not '</s>'"):
+        stop_token_ids(args, load_tokenizer(args))
