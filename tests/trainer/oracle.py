@@ -29,7 +29,8 @@ def both_gradients(model_dir, folder, ours=None, theirs=None, edit=None, adjust_
         step = engine.step
 
         def record(requests):
-            completions = [completion for _, completion in step(requests)]
+            finished = dict(step(requests))  # in the order in which they ended
+            completions = [finished[request] for request in requests]
             rollouts.append(
                 {
                     "prompt_ids": [list(request.prefix.token_ids) for request in requests],
