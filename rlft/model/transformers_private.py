@@ -67,8 +67,8 @@ def attention_of(config: PreTrainedConfig) -> str:
 
 
 def carries_state(model: PreTrainedModel) -> bool:
-    """Whether it has a cache that cannot go back to an earlier token."""
-    return model._is_stateful
+    """Whether it has a cache that cannot go back to an earlier token. Newer releases say so in `layer_types` alone."""
+    return getattr(model, "_is_stateful", False)
 
 
 def use_one_gpu(training_arguments: Any) -> None:
