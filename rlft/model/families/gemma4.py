@@ -31,7 +31,7 @@ class Gemma4(Gemma):
         return heads + int(2 * doubled * config.intermediate_size) + experts
 
     def norm_constants(self, norm: Any) -> tuple[float, float]:
-        return norm.eps, 0.0
+        return self.config.rms_norm_eps, 0.0
 
     def attention(self, module: Any) -> Attention:
         source = self.sources[module.layer_type] if module.is_kv_shared_layer else None
