@@ -29,7 +29,7 @@ test-versions: test-transformers-5.17 test-transformers-5.27
 HUB_5.17 := 'huggingface-hub<2'
 test-transformers-%: .venv/.installed
 	test -d .venv/transformers-$* || $(BIN)/pip install --quiet --no-deps --target .venv/transformers-$* 'transformers==$*.*' $(HUB_$*)
-	PYTHONPATH=.venv/transformers-$* PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(BIN)/pytest -m 'not vllm' tests/saving
+	PYTHONPATH=.venv/transformers-$* PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(BIN)/pytest -m 'not vllm' tests/saving tests/embedded/test_scheduler.py tests/model/test_families.py
 
 lmdeploy:
 	$(PYTHON) -m venv .venv-lmdeploy

@@ -88,12 +88,14 @@ class OwnLayers:
         def attend(queries: Tensor, keys: Tensor, values: Tensor, _: None, **options: Any) -> Tensor:
             (pool, layer), size = next(layers), values.shape[2]
             pages, offsets = places(pool)
+            if skipped := len(keys) - len(queries):  # Gemma 4's late layers may compute only the tokens with logits
+                queries = pad(queries, (0, 0, 0, 0, skipped, 0))
             if size < keys.shape[2]:
                 values = pad(values, (0, keys.shape[2] - size))
             pool.tensors[layer][pages, :, offsets] = torch.cat([keys, values], 1).to(pool.heads.dtype)
             scale, softcap = options.get("scaling") or keys.shape[2] ** -0.5, options.get("softcap")
             scoring = Scoring(float(scale), softcap if self._caps else None, options.get("s_aux"))
-            return self.primitives.attend(queries.to(pool.heads.dtype), pool, layer, batch, scoring)[..., :size]
+            return self.primitives.attend(queries.to(pool.heads.dtype), pool, layer, batch, scoring)[skipped:, :, :size]
 
         last = 1 if logits is None else len(logits)
         tokens, positions = batch.tokens.long(), batch.positions.long().clamp(min=0)
